@@ -79,13 +79,19 @@ def _drop_impossible_cache() -> None:
 
 @contextmanager
 def without_collecting() -> Iterator[None]:
-    """For a worker's large imports. What they make stays, so searching it for garbage is waste."""
+    """For a worker's large imports: searching what they make for garbage is a sixth of their time.
+
+    Cycles made within are never freed, so keep models, and the caller's process, out of it.
+    """
+    was_enabled = gc.isenabled()
+    gc.collect(1)
     gc.disable()
     try:
         yield
     finally:
         gc.freeze()
-        gc.enable()
+        if was_enabled:
+            gc.enable()
 
 
 def is_built_for_gpus(name: str) -> bool:

@@ -1,9 +1,10 @@
 """Importing transformers in a worker: quickly, and without a trace on the disk."""
 
-import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from trainworthy.facts.frameworks import without_collecting
 
 _COMPILE_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 
@@ -11,22 +12,8 @@ _COMPILE_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 @contextmanager
 def importing_transformers() -> Iterator[None]:
     """Never use this in the caller's process, or around anything large that should be freed."""
-    with _lasting_objects(), _no_compile_cache():
+    with without_collecting(), _no_compile_cache():
         yield
-
-
-@contextmanager
-def _lasting_objects() -> Iterator[None]:
-    """No collection looks at what is made within: they are a sixth of the import's time."""
-    was_enabled = gc.isenabled()
-    gc.collect(1)
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        if was_enabled:
-            gc.enable()
 
 
 @contextmanager

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -14,7 +13,7 @@ from trainworthy.checks.gpu.inventory import COLLECTOR
 from trainworthy.context import Context
 from trainworthy.errors import UsageError, describe_error
 from trainworthy.facts import checkpoints, hub
-from trainworthy.facts.frameworks import why_no_step, why_unused
+from trainworthy.facts.frameworks import why_no_step, why_unused, without_collecting
 from trainworthy.job import Job
 from trainworthy.outcome import Outcome, failed, skipped, warned
 from trainworthy.registry import check
@@ -66,7 +65,7 @@ def memory(job: Job, context: Context) -> Iterator[Outcome]:
     """
     from trainworthy.checks.fit.target import find_target
 
-    with _without_collector():
+    with without_collecting():
         if reason := why_no_step():
             yield skipped(reason)
             return
@@ -77,18 +76,6 @@ def memory(job: Job, context: Context) -> Iterator[Outcome]:
             return
         for name in job.model:
             yield replace(_fit(name, job, target, context), subject=name)
-
-
-@contextmanager
-def _without_collector() -> Iterator[None]:
-    """Imports make millions of objects and little garbage, and Python would search them all."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _fit(name: str, job: Job, target: Target, context: Context) -> Outcome:
