@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from trainworthy import fixes
+from trainworthy.facts import distributions
 from trainworthy.facts.distributions import Distribution, modules_of, normalise
 from trainworthy.facts.ecosystem import PROJECT_OF
 from trainworthy.facts.other_interpreters import Other
 from trainworthy.probes.import_process import Failure
+from trainworthy.registry import FRAMEWORKS
 
 _TORCH_SYMBOL = r"(?:undefined symbol|Symbol not found): (_*Z\w*?(?:3c10|2at|5torch|6caffe2)\w*)"
 _NUMPY_ABI = (
@@ -20,6 +23,9 @@ _NUMPY_ABI = (
 _COMPANION = (
     r"operator (torchvision|torchaudio)::\w+ does not exist|(torchvision)' has no attribute 'ext"
     r"|PyTorch and (?i:(torchvision|torchaudio)) were compiled with different"
+)
+_REFUSED_VERSION = (
+    r"is required for a normal functioning|(requires|incompatible with)( \w+)? version"
 )
 _LIBRARY = r"([\w.+-]+\.so[\d.]*): cannot open shared object|Library not loaded: \S*?([\w.+-]+)\s"
 _DEBIAN_PACKAGES = {
@@ -71,9 +77,36 @@ class Setup(NamedTuple):
     def label(self, package: str) -> str:
         return f"{package} {self.version(package) or ''}".strip()
 
+    def pin(self, package: str) -> str:
+        return fixes.reinstall_arguments(self.project(package), self.version(package))[-1]
+
+    def restore(self, package: str) -> str:
+        """Installing the same version again brings back all that it requires."""
+        return self.install(self.pin(package))
+
     def reinstall(self, package: str, *more: str) -> str:
-        project, version = self.project(package), self.version(package)
-        return self.install(*more, *fixes.reinstall_arguments(project, version))
+        """A framework with what it requires, since CUDA's libraries come in other wheels."""
+        alone = () if package in FRAMEWORKS else ("--no-deps",)
+        return self.install(*more, "--force-reinstall", *alone, self.pin(package))
+
+    def declares(self, package: str, needed: str) -> bool:
+        """Whether a plain install of the package brings the other one."""
+        owner = self.owners.get(package)
+        lines = distributions.declarations(owner).requires if owner else ()
+        plain = (line for line in lines if "extra" not in line.partition(";")[2])
+        return self.project(needed) in (normalise(re.split(r"[^\w.-]", each)[0]) for each in plain)
+
+
+def read_setup(
+    python: object, failures: Sequence[Failure], packages: Iterable[str], own: Collection[str] = ()
+) -> Setup:
+    """For failed imports of these packages in this interpreter. The job's `own` have no owner."""
+    names = {*packages}
+    for each in failures:
+        names.update(name.partition(".")[0] for name in (*each.modules, each.missing) if name)
+        names.update(re.findall(r"'(\w+)[.']", each.message))
+    installed = distributions.installed(sys.path)
+    return Setup(str(python), installed, distributions.providers(names - {*own}, installed))
 
 
 def describe(failure: Failure, limit: int = 300) -> str:
@@ -97,6 +130,7 @@ def find_cause(failure: Failure, module: str, setup: Setup) -> Cause:
         or _library(failure, package, setup)
         or _absent(failure, setup)
         or _lacks_name(failure, package, setup)
+        or _refuses_version(failure, package, setup)
         or Cause(
             "raised", f"importing {module} raises {describe(failure)}", setup.reinstall(package)
         )
@@ -134,8 +168,8 @@ def _built_for_another(failure: Failure, package: str, setup: Setup) -> Cause | 
         words = f"{setup.label(name)} was not built for {torch} ({describe(failure, 160)})"
         return Cause("companion", words, _matching(name, setup))
     if symbol and package != "torch":
-        words = f"{setup.label(package)} was built for another torch than {torch}"
-        words = words.replace(" than torch", " than", 1).removesuffix(" than")
+        words = f"{setup.label(package)} was built for another torch"
+        words += f" than {version}" if (version := setup.version("torch")) else ""
         project = setup.project(package)
         fix = setup.reinstall(
             package, "--no-build-isolation", "--no-cache-dir", "--no-binary", project
@@ -161,9 +195,8 @@ def _matching(companion: str, setup: Setup) -> str:
     if not release:
         return setup.install("--upgrade", "torch", companion)
     minor, patch, build = release.groups()
+    patch = int(patch) + (minor == "0")  # with torch 2.0, both were one patch ahead
     version = f"0.{int(minor) + 15}.{patch}" if companion == "torchvision" else f"2.{minor}.{patch}"
-    if version == "0.15.0" or version == "0.15.1":  # the one release that was out of step
-        version = f"0.15.{int(patch) + 1}"
     fix = setup.install(*fixes.reinstall_arguments(companion, version))
     return f"{fix}  # from the index of torch's {build} build" if build else fix
 
@@ -181,10 +214,12 @@ def _library(failure: Failure, package: str, setup: Setup) -> Cause | None:
     library = match[1] or match[2]
     stem = library.partition(".so")[0]
     words = f"{label} needs the library {library}, which the loader cannot find"
-    if re.match(r"lib(c10|torch)_(cuda|hip)", stem):
+    if package == "torch" and stem != "libcuda" and stem not in _DEBIAN_PACKAGES:
+        fix = setup.reinstall(package)
+    elif re.match(r"lib(c10|torch)_(cuda|hip)", stem):
         words += f": it was built for a GPU build of torch, and {setup.label('torch')} is not one"
         fix = f"install a GPU build of torch, or a CPU build of {setup.project(package)}"
-    elif re.match(r"lib(c10|torch)", stem) and package != "torch":
+    elif re.match(r"lib(c10|torch)", stem):
         fix = f"import torch before {package}"
     elif stem == "libcuda":
         fix = "install the NVIDIA driver, and start any container with --gpus all"
@@ -215,9 +250,10 @@ def _absent(failure: Failure, setup: Setup) -> Cause | None:
         words += " missing or were built for another Python"
         return Cause("incomplete", words, setup.reinstall(package))
     words = f"{package} is not installed for {setup.python}"
-    if needer in setup.owners:
-        words = f"{needer} needs {package}, which is not installed for {setup.python}"
     fix = setup.install(setup.project(package))
+    if needer and needer in setup.owners:
+        words = f"{needer} needs {package}, which is not installed for {setup.python}"
+        fix = setup.restore(needer) if setup.declares(needer, package) else fix
     if holder := next((each for each in setup.others if package in each.modules), None):
         words += f", but it is for {holder.python}"
     if owner := next((each for each in setup.others if each.owns_pip), None):
@@ -237,6 +273,16 @@ def _lacks_name(failure: Failure, package: str, setup: Setup) -> Cause | None:
     lack = f"has no {match['module']}.{match['name']}"
     needer = package if failure.modules else None
     return _wrong_version(match["module"].partition(".")[0], lack, needer, setup)
+
+
+def _refuses_version(failure: Failure, package: str, setup: Setup) -> Cause | None:
+    """transformers and JAX check the versions of what they require as they are imported."""
+    if not re.search(_REFUSED_VERSION, failure.message):
+        return None
+    # The rest of transformers' message advises an upgrade of itself, which seldom helps.
+    said = failure._replace(message=failure.message.partition("\nTry:")[0].rstrip("."))
+    words = f"{setup.label(package)} refuses the version of another package ({describe(said)})"
+    return Cause("version", words, setup.restore(package))
 
 
 def _wrong_version(package: str, lack: str, needer: str | None, setup: Setup) -> Cause:

@@ -11,9 +11,8 @@ from glob import escape, glob
 from typing import Any
 
 from trainworthy.context import Context
-from trainworthy.diagnosis.causes import Cause, Setup, describe, find_cause, is_native
+from trainworthy.diagnosis.causes import Cause, Setup, describe, find_cause, is_native, read_setup
 from trainworthy.diagnosis.shadows import judge_hiding, judge_posing
-from trainworthy.facts import distributions
 from trainworthy.facts.distributions import normalise
 from trainworthy.facts.ecosystem import ML_PACKAGES, PROJECT_OF
 from trainworthy.facts.interpreter import has_code
@@ -95,19 +94,14 @@ class Inquiry:
     def _setup(self) -> Setup:
         failures = [attempt.failure for attempt in self.trial.failed]
         missing = {each.missing.partition(".")[0] for each in failures if each.missing}
-        names = {name.partition(".")[0] for each in failures for name in each.modules}
-        names |= {attempt.statement.package for attempt in self.trial.failed}
-        names |= {name for each in failures for name in re.findall(r"'(\w+)[.']", each.message)}
-        installed = distributions.installed(sys.path)
-        owners = distributions.providers(
-            (names | missing) - self._program.local_packages, installed
-        )
+        packages = (attempt.statement.package for attempt in self.trial.failed)
+        setup = read_setup(self._job.python, failures, packages, self._program.local_packages)
         variables = self._context.variables
         self._context.progress("looking for other interpreters")
         others = list(other_interpreters(missing, variables)) if missing else []
         is_hanging = any(each.kind == "hang" for each in failures)
         locks = _build_locks(variables.get("TORCH_EXTENSIONS_DIR")) if is_hanging else []
-        return Setup(str(self._job.python), installed, owners, others, locks)
+        return setup._replace(others=others, locks=locks)
 
     @cached_property
     def _without_library_path(self) -> Trial:
@@ -135,6 +129,7 @@ class Inquiry:
         data: dict[str, Any] = {
             "cause": cause.name,
             "module": package,
+            "broken": package,
             "place": self._place(attempt),
             "projects": [self._setup.project(name) for name in involved],
             "packages": list(involved),

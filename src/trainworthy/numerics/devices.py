@@ -1,15 +1,13 @@
-"""Whether a framework imports, which devices are the job's, and why one cannot be used."""
+"""Which devices are the job's, and why one cannot be used."""
 
 import re
 import shlex
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from traceback import walk_tb
+from pathlib import Path
 from typing import Any
 
-from trainworthy.errors import describe_error
-from trainworthy.facts.ecosystem import PROJECT_OF
+from trainworthy import fixes
 from trainworthy.outcome import Outcome, failed, passed
 from trainworthy.units import format_size, listing, plural
 
@@ -19,46 +17,6 @@ _JAX_EXTRAS = {"cuda": "jax[cuda12]", "tpu": "jax[tpu]"}
 _LOWEST_DRIVER = {11: 450, 12: 525, 13: 580}  # by CUDA's major version
 _JETSONS = ((5, 3), (6, 2), (7, 2), (8, 7), (10, 1))  # no other card's machine code runs on these
 _AMD_WITHOUT_BF16 = r"gfx(8\d\d|90[0-6c]|10\d\d)\b"  # before CDNA and RDNA 3
-
-
-def pip_install(python: object, *arguments: str) -> str:
-    return shlex.join([str(python), "-m", "pip", "install", *arguments])
-
-
-def _pinned(framework: str, version: str | None) -> str:
-    """A repair should not be an upgrade. A local suffix such as `+cpu` is on no default index."""
-    return f"{framework}=={version.partition('+')[0]}" if version else framework
-
-
-def judge_import_error(
-    framework: str,
-    error: BaseException,
-    python: object,
-    version_of: Callable[[str], str | None],
-) -> Outcome:
-    cause, package = describe_error(error), _raiser(error) or framework
-    project = PROJECT_OF.get(package, package)
-    if package.startswith(framework) or not version_of(project):  # jaxlib is part of jax
-        project = framework
-    fix = pip_install(python, "--force-reinstall", _pinned(project, version_of(project)))
-    if isinstance(error, ModuleNotFoundError) and not (error.name or framework).startswith(
-        (framework, package)
-    ):
-        fix = pip_install(python, framework)  # brings back what it requires, and nothing else
-    through = f" because {project} does not" * (project != framework)
-    summary = f"{framework} is installed but does not import{through}, so the job cannot start"
-    return failed(f"{summary}: {cause}", fix=fix, cause=cause)
-
-
-def _raiser(error: BaseException) -> str | None:
-    """The innermost package that was being imported when the error, or its cause, arose."""
-    package = error.__cause__ and _raiser(error.__cause__)
-    names = [
-        str(frame.f_globals.get("__name__")).partition(".")[0]
-        for frame, _ in walk_tb(error.__traceback__)
-        if frame.f_code.co_name == "<module>"
-    ]
-    return package or next((n for n in names[::-1] if n not in sys.stdlib_module_names), None)
 
 
 def native_dtypes(kind: str, facts: Facts) -> list[str]:
@@ -88,14 +46,14 @@ def choose_devices(asked: str, found: Mapping[str, int], gpus: int | None = None
     return [f"{kind}:{number}" for number in range(count)][:gpus]
 
 
-def judge_absence(framework: str, asked: str, build: Facts, seen: Facts, python: object) -> Outcome:
+def judge_absence(framework: str, asked: str, build: Facts, seen: Facts, python: Path) -> Outcome:
     """Why the device that the job asks for is not among those that the framework has `seen`."""
     found, fix = _explain_absence(framework, asked.partition(":")[0], build, seen, python)
     return failed(f"{found}; the job asks for {asked}.", fix=fix, subject=asked, **seen)
 
 
 def judge_fallback(
-    framework: str, on_cpu: Outcome, build: Facts, seen: Facts, python: object, in_doubt: bool
+    framework: str, on_cpu: Outcome, build: Facts, seen: Facts, python: Path, in_doubt: bool
 ) -> Outcome:
     """`--device auto` has come to the CPU, which is a problem only beside an unused GPU."""
     if not seen.get("nvml_gpus") and (seen.get("driver") or not seen.get("complaint")):
@@ -116,7 +74,7 @@ def judge_shortfall(framework: str, devices: list[str], needed: int) -> Outcome:
 
 
 def _explain_absence(
-    framework: str, kind: str, build: Facts, seen: Facts, python: object
+    framework: str, kind: str, build: Facts, seen: Facts, python: Path
 ) -> tuple[str, str]:
     name = f"{framework} {build['version']}"
     count = seen["found"].get(kind, 0)
@@ -176,11 +134,13 @@ def driver_fix(kind: str, build: Facts) -> str:
     return f"install an NVIDIA driver for {cuda}, and start any container with --gpus all"
 
 
-def other_build(framework: str, version: str, kind: str, python: object) -> str:
+def other_build(framework: str, version: str, kind: str, python: Path) -> str:
     if framework == "jax" and kind in _JAX_EXTRAS:
-        return pip_install(python, "--upgrade", _JAX_EXTRAS[kind])
+        return fixes.pip_install(python, "--upgrade", _JAX_EXTRAS[kind])
     if framework == "torch" and kind == "cuda":
-        command = pip_install(python, "--force-reinstall", _pinned(framework, version))
+        command = fixes.pip_install(
+            python, "--force-reinstall", f"torch=={version.partition('+')[0]}"
+        )
         return f"{command}  # from an index of CUDA builds"
     return f"install a build of {framework} for {kind}, or use --device cpu"
 

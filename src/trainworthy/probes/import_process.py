@@ -12,6 +12,7 @@ import time
 from ast import literal_eval
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from traceback import walk_tb
 from typing import Any, NamedTuple
 
 from trainworthy import pipes
@@ -36,6 +37,24 @@ class Failure(NamedTuple):
     @property
     def text(self) -> str:
         return f"{self.message}\n{self.context}"
+
+    @classmethod
+    def of(cls, error: BaseException) -> Failure:
+        """Of an import that failed in this process, where only the traceback tells the modules."""
+        chain = [error]  # lazy packages wrap the real error in one of their own
+        while (cause := chain[-1].__cause__) and cause not in chain:
+            chain.append(cause)
+        *wrappers, root = chain
+        frames = [frame for each in chain for frame, _ in walk_tb(each.__traceback__)]
+        names = [str(f.f_globals.get("__name__")) for f in frames if f.f_code.co_name == "<module>"]
+        others = {*sys.stdlib_module_names, "__main__", "trainworthy"}
+        return cls(
+            type(root).__name__,
+            str(root),
+            [name for name in names[::-1] if name.partition(".")[0] not in others],
+            missing=root.name if isinstance(root, ModuleNotFoundError) else None,
+            context="\n".join(map(str, filter(None, [*wrappers, root.__context__]))),
+        )
 
 
 class Answer(NamedTuple):

@@ -179,7 +179,7 @@ def _left_to_another(finding: Outcome, job: Job, context: Context) -> Outcome | 
     data = finding.data
     for cache in context.results(_CACHES):  # torch makes it as soon as its compiler is imported
         if cache.status == "fail" and _is_about_folder(cache.subject, data.get("error", "")):
-            return blocked(_CACHES, finding.subject)
+            return _explained(finding, _CACHES)
     framework = data.get("framework")
     is_absent = data["cause"] == "absent"
     used = frameworks_used(job) or (() if is_absent else FRAMEWORKS)
@@ -192,7 +192,7 @@ def _left_to_another(finding: Outcome, job: Job, context: Context) -> Outcome | 
             is_pin = is_absent and result.data.get("package") in data.get("projects", ())[:1]
             is_claimed = finding.subject in result.data.get("explains", ())
             if (cause := cause_of_block(result)) and (is_pin or is_claimed):
-                return blocked(cause, finding.subject)
+                return _explained(finding, cause)
     is_back_end = modules_of_options(job).get(str(finding.subject), "").startswith("--attention")
     if is_back_end and finding.subject != "xformers" and _will_run("torch.attention", job):
         return _handed(finding, "torch.attention", is_news=True)
@@ -203,6 +203,12 @@ def _is_about_folder(folder: str | None, error: str) -> bool:
     """The error of `makedirs` names the first folder on the way that cannot be made."""
     named = re.search(r"\[Errno \d+\] [^']*'(.+)'", error)
     return bool(folder and named and Path(folder).absolute().is_relative_to(named[1]))
+
+
+def _explained(finding: Outcome, check_id: str) -> Outcome:
+    """It still names the broken package, for the later checks that need it too."""
+    skip = blocked(check_id, finding.subject)
+    return replace(skip, data={**skip.data, "broken": finding.data.get("broken")})
 
 
 def _handed(finding: Outcome, check_id: str, is_news: bool) -> Outcome:

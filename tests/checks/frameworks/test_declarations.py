@@ -8,7 +8,7 @@ import pytest
 from support.extensions import build_caller, build_library
 from support.running import run_check
 from trainworthy import Job, Result
-from trainworthy.checks import frameworks
+from trainworthy.checks.frameworks import devices
 from trainworthy.context import Context
 from trainworthy.registry import builtin_checks
 
@@ -81,9 +81,9 @@ def test_a_cpu_only_framework_leaves_cuda_to_the_other(overlay):
 def test_a_script_that_imports_both_needs_cuda_in_one(monkeypatch, with_cuda, statuses):
     script = Path("train.py").absolute()
     script.write_text("import jax\nfrom torch.utils.data import DataLoader\n")
-    monkeypatch.setattr(frameworks, "is_built_for_gpus", lambda name: name == with_cuda)
+    monkeypatch.setattr(devices, "is_built_for_gpus", lambda name: name == with_cuda)
     nothing = SimpleNamespace(find_accelerators=lambda: {"found": {}})
-    monkeypatch.setattr(frameworks, "_probes", lambda name: nothing)
+    monkeypatch.setattr(devices, "probes_of", lambda name: nothing)
     for name, status in statuses.items():
         build = Result(id="", status="pass", summary="", data={"version": "1", "built_for": []})
         device = builtin_checks()[f"{name}.device"].function
@@ -100,8 +100,8 @@ def test_a_broken_dependency_is_one_failure_that_names_it(bare):
     Path("train.py").write_text("import numpy, torch")
     run = check(bare, "--script", "train.py", select="torch,imports")
     assert run.ids("fail", "warn", "error") == ["torch.import"], run.text
-    assert "because numpy does not" in run.result("torch.import")["summary"]
-    assert run.result("torch.import")["fix"].endswith("--force-reinstall numpy==2.1.0")
+    assert "importing numpy raises" in run.result("torch.import")["summary"]
+    assert run.result("torch.import")["fix"].endswith("--force-reinstall --no-deps numpy==2.1.0")
 
 
 def test_a_library_path_that_breaks_the_import_is_the_fix(bare, tmp_path):

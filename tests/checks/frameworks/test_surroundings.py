@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from trainworthy.checks.frameworks_setup import numpy_bridge, nvcc, preallocation, user
+from trainworthy.checks.frameworks.surroundings import numpy_bridge, nvcc, preallocation, user
 from trainworthy.context import Context
 from trainworthy.job import Job
 from trainworthy.report import Result

@@ -1,0 +1,129 @@
+"""Finding the job's devices, and launching a kernel on each."""
+
+import os
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from trainworthy.checks.frameworks.roles import (
+    is_bystander,
+    is_selected,
+    probes_of,
+    shares_job_with,
+)
+from trainworthy.checks.gpu.inventory import demand
+from trainworthy.checks.gpu.view import DriverView, is_held_by_caller
+from trainworthy.context import Context
+from trainworthy.errors import describe_error
+from trainworthy.facts.frameworks import frameworks_used, is_built_for_gpus
+from trainworthy.job import Job
+from trainworthy.outcome import Outcome, blocked, skipped, warned
+
+_OTHER = {"torch": "jax", "jax": "torch"}
+
+
+def try_devices(name: str, job: Job, context: Context) -> Iterator[Outcome]:
+    from trainworthy.numerics import devices
+
+    build = context.data(f"{name}.import")
+    if "version" not in build:
+        yield context.blocker(f"{name}.import") or skipped(f"{name} is not installed")
+        return
+    view = DriverView(job, context, partial(is_selected, job=job))
+    can_use_cuda = "cuda" in build["built_for"]
+    if can_use_cuda and view.hangs and (culprit := view.culprit()):
+        yield blocked(culprit)  # CUDA would wait for the same driver
+        return
+    context.progress("looking for devices")
+    seen = {"found": {}} if job.device == "cpu" else probes_of(name).find_accelerators()
+    seen |= view.describe()
+    asked, chosen = job.device, devices.choose_devices(job.device, seen["found"], job.gpus)
+    # As a mere prerequisite, this check leaves --gpus to the one that brought it along.
+    sees_gpus = "cuda:0" in chosen
+    insists = demand(job, sees_gpus) and is_selected(f"{name}.device", job) and not view.culprit()
+    if insists and chosen == ["cpu"]:
+        asked, chosen = "cuda", []
+    if not chosen:
+        seen["visible_devices"] = os.environ.get("CUDA_VISIBLE_DEVICES")
+        culprit = view.culprit() if can_use_cuda else None
+        yield (
+            _left_to_other(name, job, asked, build)
+            or (blocked(culprit, asked) if culprit else None)
+            or devices.judge_absence(name, asked, build, seen, job.python)
+        )
+    own = context.rank.share_of(chosen) if context.rank and name == "torch" else chosen
+    for device in own:
+        context.progress(f"launching a kernel on {device}")
+        outcome = _try_device(name, device, build, seen, view)
+        if outcome.status == "pass" and device == own[0]:
+            outcome.data["headline"] = device if len(own) == 1 else f"{device} to {own[-1]}"
+        if outcome.status == "pass" and (asked, device) == ("auto", "cpu") and not view.culprit():
+            outcome = _on_the_cpu(name, job, outcome, build, seen)
+        yield outcome
+    if insists and ":" not in asked and 0 < len(chosen) < (job.gpus or 0):
+        yield devices.judge_shortfall(name, chosen, job.gpus or 0)
+
+
+def _try_device(
+    name: str, device: str, build: dict[str, Any], seen: dict[str, Any], view: DriverView
+) -> Outcome:
+    from trainworthy.numerics import devices
+
+    facts, error = _launch(name, device)
+    gpu = view.find(device, facts.get("uuid"))
+    if error and gpu and is_held_by_caller(gpu):
+        summary = f"not checked: {device} is in exclusive mode, and the calling process holds it"
+        outcome = skipped(summary, subject=device)
+    elif error and gpu and (culprit := view.culprit(gpu)):
+        outcome = blocked(culprit, device)
+    else:
+        if gpu:  # a framework that cannot open a card may be unable to describe it too
+            known = {key: gpu[key] for key in ("name", "capability") if gpu[key]}
+            facts = {**known, **facts, "nvml_index": gpu["index"]}
+        outcome = devices.judge_device(device, facts, build, error, seen)
+    if error and device != "cpu":
+        outcome.data["restart_worker"] = True
+    return outcome
+
+
+def _on_the_cpu(
+    name: str, job: Job, healthy: Outcome, build: dict[str, Any], seen: dict[str, Any]
+) -> Outcome:
+    """With both frameworks installed and neither named, the job may be for the other one."""
+    from trainworthy.numerics.devices import judge_fallback
+
+    is_second = is_bystander(name, job) or (
+        name == "torch" and shares_job_with("jax", job) and is_built_for_gpus("jax")
+    )
+    if job.gpus == 0 or (is_second and "cuda" not in build["built_for"]):
+        return healthy
+    return judge_fallback(name, healthy, build, seen, job.python, in_doubt=is_second)
+
+
+def _launch(name: str, device: str) -> tuple[dict[str, Any], str | None]:
+    from trainworthy.probes.arithmetic import launch_error
+
+    kernels = probes_of(name).Kernels(device)
+    try:
+        return kernels.describe(), launch_error(kernels)
+    except Exception as error:
+        return {}, describe_error(error)
+
+
+def _left_to_other(name: str, job: Job, asked: str, build: dict[str, Any]) -> Outcome | None:
+    """A skip for a framework without the device, if the job may be for the other one."""
+    from trainworthy.numerics.devices import other_build
+
+    other = _OTHER[name]
+    if asked.partition(":")[0] in build["built_for"] or not shares_job_with(other, job):
+        return None
+    if asked.startswith("cuda") and is_built_for_gpus(other):
+        if name == "jax" and frameworks_used(job):
+            return warned(
+                "The job imports jax, which is a CPU-only build, so only torch can use the GPU.",
+                fix=other_build(name, build["version"], "cuda", job.python),
+                subject=asked,
+            )
+        return skipped(f"{name} is a CPU-only build, so the job is taken to use {other}")
+    # Neither has the device, and one failure says so.
+    return blocked("torch.device", asked) if name == "jax" else None

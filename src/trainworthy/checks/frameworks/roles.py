@@ -1,0 +1,30 @@
+"""What part a framework plays in a job, when both are installed."""
+
+from importlib import import_module
+from typing import Any
+
+from trainworthy.facts.frameworks import frameworks_used
+from trainworthy.facts.interpreter import has_code
+from trainworthy.job import Job
+
+
+def shares_job_with(other: str, job: Job) -> bool:
+    """Either may be the one that trains: the job imports neither, or both, as for a loader."""
+    is_open = not job.framework and len(frameworks_used(job)) != 1
+    return is_open and is_selected(f"{other}.device", job) and has_code(other)
+
+
+def is_bystander(name: str, job: Job) -> bool:
+    """JAX is merely installed beside torch. A job that imports it hardly does so for a loader."""
+    return name == "jax" and not frameworks_used(job) and shares_job_with("torch", job)
+
+
+def is_selected(check_id: str, job: Job) -> bool:
+    group, named = check_id.partition(".")[0], (*job.select, *job.require)
+    if check_id in job.ignore:
+        return False
+    return check_id in named or (group not in job.ignore and (group in named or not job.select))
+
+
+def probes_of(name: str) -> Any:
+    return import_module(f"trainworthy.probes.{name}_kernels")
