@@ -1,9 +1,17 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from support.monitoring import train
 from trainworthy import Monitor
-from trainworthy.monitor.hardware import Hardware, Reading, allocator_reading, window_memory
+from trainworthy.monitor.hardware import (
+    Hardware,
+    Reading,
+    allocator_reading,
+    find_hardware,
+    window_memory,
+)
 
 H100 = "NVIDIA H100 80GB HBM3"
 
@@ -48,6 +56,20 @@ def test_a_cpu_has_resident_memory_and_no_peak(clock, recwarn):
     assert 0 < after["memory_active_share"] < 1
     assert [after[name] for name in ("mfu", "memory_retries", "memory_ooms")] == [None] * 3
     assert not recwarn
+
+
+@pytest.mark.parametrize(("indices", "devices"), [([0, 0, 0], 1), ([0, 1, 1], 2)])
+def test_a_model_that_is_spread_over_gpus_has_rates_for_one(monkeypatch, indices, devices):
+    class Weight(torch.Tensor):
+        device = None
+
+    weights = [torch.ones(1).as_subclass(Weight) for _ in indices]
+    for weight, index in zip(weights, indices, strict=True):
+        weight.device = torch.device("cuda", index)
+    model = SimpleNamespace(named_modules=None, parameters=lambda: iter(weights))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(name=H100))
+    hardware = find_hardware(model)
+    assert (hardware.name, hardware.devices) == (H100, devices)
 
 
 @pytest.fixture

@@ -182,6 +182,14 @@ def test_the_graph_is_not_kept():
     assert reference() is None
 
 
+def test_the_first_weights_of_a_jax_run_are_let_go():
+    weights = {"w": jax_array([1.0, 2.0])}
+    monitor, reference = Monitor(weights, seq_len=8), weakref.ref(weights["w"])
+    del weights
+    monitor.step(loss=1)
+    assert reference() is None
+
+
 @pytest.mark.parametrize("log_every", [50, 10**9])
 def test_memory_stays_flat(log_every):
     monitor = Monitor(log_every=log_every, reporters=[])
@@ -213,6 +221,9 @@ def test_odd_metrics_warn_once_and_spoil_nothing(clock):
         {"flops_per_token": math.nan},
         {"dtype": "int3"},
         {"config": 3},
+        {"log_dir": "s3://bucket/run"},
+        {"log_dir": True},
+        {"clock": 12.5},
     ],
 )
 def test_a_wrong_argument_is_named(keywords):

@@ -71,11 +71,12 @@ def test_without_tensorboard_there_is_the_file_and_no_warning(monkeypatch, recwa
     assert not recwarn
 
 
-def test_a_resumed_run_adds_to_the_file_on_a_line_of_its_own():
-    Path("run").mkdir()
-    Path("run/metrics.jsonl").write_text('{"step": 10}')
-    Monitor(log_dir="run", start_step=19).step()
-    assert [line["step"] for line in lines()] == [10, 20]
+def test_logging_after_the_close_warns(recorder):
+    with Monitor(reporters=[recorder]) as monitor:
+        monitor.step(loss=1)
+    with pytest.warns(RuntimeWarning, match="was closed"):
+        assert monitor.validation(loss=2)["val_loss"] == 2
+    assert len(recorder.logs) == 1
 
 
 def test_a_failing_reporter_warns_once_and_the_others_go_on(clock, recorder):

@@ -9,11 +9,11 @@ Array = Any
 
 
 def is_torch(x: object) -> bool:
-    return "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor)
+    return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def is_jax(x: object) -> bool:
-    return "jax" in sys.modules and isinstance(x, sys.modules["jax"].Array)
+    return isinstance(x, getattr(sys.modules.get("jax"), "Array", ()))
 
 
 def library_of(x: object) -> Any:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from trainworthy.monitor.series import is_jax, is_torch
+from trainworthy.formats.arrays import is_jax, is_torch
 
 
 class Gauge(NamedTuple):
@@ -46,8 +46,7 @@ def find_hardware(model: Any, loss: Any = None) -> Hardware:
             devices = sorted(array.sharding.addressable_devices, key=lambda device: device.id)
             return _jax_hardware(devices)
         if array.device.type not in ("cpu", "meta"):
-            is_replicated = type(model).__name__ == "DataParallel"
-            return _torch_hardware(array.device, len(model.device_ids) if is_replicated else 1)
+            return _torch_hardware(array.device, _devices_of(model))
     torch = sys.modules.get("torch")
     if torch and not any(array.device.type == "cpu" for array in arrays):
         for kind in ("cuda", "xpu"):
@@ -63,6 +62,14 @@ def first_weight(model: Any) -> Any:
     if jax := sys.modules.get("jax"):
         return next(filter(is_jax, jax.tree_util.tree_leaves(model)), None)
     return None
+
+
+def _devices_of(model: Any) -> int:
+    """One process drives several under `DataParallel`, or with its layers spread over them."""
+    if type(model).__name__ == "DataParallel":
+        return len(model.device_ids)
+    weights = model.parameters() if hasattr(model, "named_modules") else ()
+    return len({each.device for each in weights if each.device.type not in ("cpu", "meta")}) or 1
 
 
 def allocator_reading(stats: Mapping[str, int], capacity_bytes: int | None) -> Reading:

@@ -14,15 +14,22 @@ from typing import Any, TypeVar
 
 from trainworthy.errors import UsageError
 from trainworthy.estimate import devices, flops
+from trainworthy.formats.arrays import is_jax
 from trainworthy.monitor import ranks
 from trainworthy.monitor.alerts import Alerts
 from trainworthy.monitor.figures import Metrics, Window, combine, figures
-from trainworthy.monitor.hardware import Hardware, Reading, find_hardware, window_memory
+from trainworthy.monitor.hardware import (
+    Hardware,
+    Reading,
+    find_hardware,
+    first_weight,
+    window_memory,
+)
 from trainworthy.monitor.health import Health
 from trainworthy.monitor.precision import PrecisionWatch, find_compute_type, with_tf32
 from trainworthy.monitor.reporters import Console, JsonLines, Reporter, TensorBoard
 from trainworthy.monitor.series import Series, Summary
-from trainworthy.monitor.settings import plain_config
+from trainworthy.monitor.settings import plain_config, without_secrets
 
 Batch = TypeVar("Batch")
 
@@ -73,11 +80,13 @@ class Monitor:
         if dtype is not None and self._dtype is None:
             raise UsageError(f"dtype must be one of {', '.join(devices.COMPUTE_TYPES)}: {dtype!r}")
         self._config = plain_config(config)
+        if not callable(clock):
+            raise UsageError(f"clock must be a function that gives seconds: {clock!r}")
 
         self._alerts, self._health = Alerts(), Health()
         self._is_reporting = all_ranks or ranks.own_rank() == 0
-        self._reporters = self._choose_reporters(reporters, log_dir)
-        self._has_sent_config = self._is_settled = False
+        self._reporters = self._choose_reporters(reporters, _folder(log_dir))
+        self._has_sent_config = self._is_settled = self._is_closed = False
 
         self._loss, self._tokens = Series(), Series(sums_arrays=True)
         self._named: defaultdict[str, Series] = defaultdict(Series)
@@ -152,7 +161,7 @@ class Monitor:
         """Close every reporter. Steps since the last log are not logged."""
         self._send_config()
         self._tell("close", lambda: ())
-        self._reporters = []
+        self._reporters, self._is_closed = [], True
         if self._watch:
             self._watch.stop()
 
@@ -167,10 +176,7 @@ class Monitor:
 
     def _log(self) -> Metrics:
         if not self._is_settled:
-            # Only now are the weights surely on their device, and a forward pass has been seen.
-            self._find_hardware(*self._loss.values[-1:])
-            self._find_peak()
-            self._is_settled = True
+            self._settle()
         window = self._end_window()
         with self._alerts.surviving("the ranks could not be combined, so logs show one rank"):
             gathered = ranks.gather(window, self._hardware.torch_device)
@@ -186,6 +192,16 @@ class Monitor:
             for topic, message in self._health.signs(metrics, window):
                 self._alerts.warn(topic, message)
         return metrics
+
+    def _settle(self) -> None:
+        """Only at a log are the weights surely on their device, with a forward pass seen."""
+        self._is_settled = True
+        self._find_hardware(*self._loss.values[-1:])
+        self._find_peak()
+        self._count_flops()
+        with suppress(Exception):
+            if is_jax(first_weight(self._model)):  # each step makes new ones, so these would linger
+                self._model = None
 
     def _end_window(self) -> Window:
         loss, tokens = self._take("loss", self._loss), self._take("tokens", self._tokens)
@@ -259,7 +275,7 @@ class Monitor:
                 self._flops_per_token = flops.flops_per_token(self._model, self._seq_len)
 
     def _choose_reporters(
-        self, given: Iterable[Reporter] | None, log_dir: str | os.PathLike[str] | None
+        self, given: Iterable[Reporter] | None, log_dir: Path | None
     ) -> list[Reporter]:
         rank = ranks.own_rank()
         if given is None:
@@ -271,13 +287,16 @@ class Monitor:
         if not self._is_reporting:
             return []
         if log_dir is not None:
-            folder = Path(log_dir).expanduser().absolute() / (f"rank{rank}" if rank else "")
+            folder = log_dir / (f"rank{rank}" if rank else "")
             reporters.append(JsonLines(folder))
             with self._alerts.surviving("TensorBoard does not load"), suppress(ModuleNotFoundError):
                 reporters.append(TensorBoard(folder))
         return reporters
 
     def _report(self, metrics: Metrics) -> None:
+        if self._is_closed and self._is_reporting:
+            message = "this monitor was closed, so its logs now go nowhere. Keep one `with` open."
+            self._alerts.warn("closed", message)
         self._send_config()
         self._tell("log", lambda: (dict(metrics), self._step))
 
@@ -315,6 +334,14 @@ def _whole_number(name: str, value: Any, least: int) -> int:
         if not isinstance(value, bool) and (number := operator.index(value)) >= least:
             return number
     raise UsageError(f"{name} must be a whole number of at least {least}: {value!r}")
+
+
+def _folder(log_dir: Any) -> Path | None:
+    if log_dir is None:
+        return None
+    if not isinstance(log_dir, str | os.PathLike) or "://" in str(log_dir):
+        raise UsageError(f"log_dir must be a local folder: {without_secrets(repr(log_dir))}")
+    return Path(os.path.expanduser(log_dir)).absolute()
 
 
 def _rate(name: str, value: Any) -> float | None:

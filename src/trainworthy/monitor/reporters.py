@@ -6,12 +6,12 @@ import os
 import textwrap
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
 from trainworthy.monitor.figures import Metrics
 from trainworthy.monitor.health import format_rate
+from trainworthy.monitor.log_files import append_whole, prepare_for_more_lines
 from trainworthy.render.text import printable
 from trainworthy.units import format_size, plural
 
@@ -72,7 +72,7 @@ class JsonLines:
 
     def __init__(self, folder: Path) -> None:
         self._file = folder / "metrics.jsonl"
-        self._is_at_line_start = False
+        self._is_prepared = False
 
     def config(self, config: dict[str, Any]) -> None:
         self._file.parent.mkdir(parents=True, exist_ok=True)
@@ -83,11 +83,10 @@ class JsonLines:
             name: value if value is not None and math.isfinite(value) else None
             for name, value in metrics.items()
         }
-        line = json.dumps(finite).encode() + b"\n"
-        if not self._is_at_line_start and _ends_mid_line(self._file):
-            line = b"\n" + line
-        append_whole(self._file, line)
-        self._is_at_line_start = True
+        if not self._is_prepared:
+            prepare_for_more_lines(self._file)
+            self._is_prepared = True
+        append_whole(self._file, json.dumps(finite).encode() + b"\n")
 
     def close(self) -> None:
         """No file stays open."""
@@ -130,24 +129,3 @@ class TensorBoard:
 
     def _record(self, **fields: Any) -> None:
         self._records.write(self._event(wall_time=time.time(), **fields).SerializeToString())
-
-
-def append_whole(path: Path, data: bytes) -> None:
-    """All of `data` or none, so that a file stays readable when the disk fills up."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with open(path, "ab", buffering=0) as file:
-        size = os.fstat(file.fileno()).st_size
-        try:
-            while data:
-                data = data[file.write(data) :]
-        except OSError:
-            with suppress(OSError):
-                file.truncate(size)
-            raise
-
-
-def _ends_mid_line(path: Path) -> bool:
-    with suppress(OSError), open(path, "rb") as file:
-        file.seek(-1, os.SEEK_END)
-        return file.read(1) != b"\n"
-    return False

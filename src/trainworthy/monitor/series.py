@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from trainworthy.errors import describe_error
+from trainworthy.formats.arrays import is_jax, is_torch
 
 _MOST_KEPT = 512  # so that memory does not grow with `log_every`
 
@@ -92,14 +93,6 @@ class Series:
 def largest(numbers: Iterable[float]) -> float:
     """Like `max`, but NaN wins wherever it stands."""
     return max(numbers, key=lambda number: (math.isnan(number), number))
-
-
-def is_torch(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
-
-
-def is_jax(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("jax"), "Array", ()))
 
 
 def _condense(values: list[Any]) -> tuple[list[Any], list[Any]]:
