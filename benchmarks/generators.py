@@ -7,23 +7,11 @@ from functools import partial
 import gfloat
 import numpy as np
 import torch
+from oracles import GFLOAT_E5M6
 from timing import side_by_side, verdict
 
 from trainworthy.formats import E5M6
 from trainworthy.testing import moe_cases, topk_ids
-
-GFLOAT_E5M6 = gfloat.FormatInfo(
-    name="e5m6",
-    k=12,
-    precision=7,
-    bias=15,
-    is_signed=True,
-    domain=gfloat.Domain.Extended,
-    has_nz=True,
-    num_high_nans=63,
-    has_subnormals=True,
-    is_twos_complement=False,
-)
 
 
 def timed(function, *arguments):
@@ -43,9 +31,8 @@ def with_gfloat(x):
 
 
 def ratio(ours, baseline, argument, pairs=9):
-    return side_by_side(partial(timed, ours, argument), partial(timed, baseline, argument), pairs)[
-        0
-    ]
+    timers = (partial(timed, function, argument) for function in (ours, baseline))
+    return side_by_side(*timers, pairs)[0]
 
 
 def main() -> int:

@@ -1,7 +1,15 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import trainworthy
-from trainworthy.estimate.devices import all_devices, find_device, nearest_devices, require_device
+from trainworthy.estimate.devices import (
+    COMPUTE_TYPES,
+    all_devices,
+    find_device,
+    nearest_devices,
+    require_device,
+)
 
 
 @pytest.mark.parametrize(
@@ -54,6 +62,33 @@ def test_every_name_finds_its_own_row():
     for device in all_devices():
         assert all(find_device(name) is device for name in (device.id, *device.names))
         assert not set(device.lacks) & set(device.peaks)
+
+
+names = st.sampled_from([name for device in all_devices() for name in device.names])
+
+
+@given(names, st.sampled_from([str.upper, str.lower, str.title]), st.text(" \t\xa0_-", max_size=2))
+def test_case_and_spacing_do_not_matter(name, case, gap):
+    assert name in find_device(gap + case(name).replace(" ", gap) + gap).names
+
+
+@given(names, st.sampled_from([" Laptop GPU", " MIG 1g.10gb", " Ti", " Max-Q", "7"]))
+def test_a_longer_name_is_another_device(name, more):
+    assert find_device(name + more) is None
+
+
+@given(st.text(max_size=30) | st.just("nvidia" * 20_000))
+def test_any_name_gives_a_row_or_a_usage_error(name):
+    if find_device(name) is None:
+        with pytest.raises(trainworthy.UsageError, match="not a known device") as caught:
+            require_device(name)
+        assert len(str(caught.value)) < 1000
+
+
+def test_the_tables_figures_are_in_order():
+    for device in all_devices():
+        rates = [device.peaks[kind] for kind in COMPUTE_TYPES if kind in device.peaks]
+        assert rates == sorted(rates), device.id
 
 
 def test_a_whole_row():

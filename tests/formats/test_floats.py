@@ -1,4 +1,6 @@
 import math
+import runpy
+from pathlib import Path
 
 import gfloat
 import ml_dtypes
@@ -11,19 +13,9 @@ from hypothesis import strategies as st
 
 from trainworthy.formats import E2M1, E4M3, E5M2, E5M6
 
+ORACLES = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/oracles.py"))
 GFLOAT = {
-    E5M6: gfloat.FormatInfo(
-        name="e5m6",
-        k=12,
-        precision=7,
-        bias=15,
-        is_signed=True,
-        domain=gfloat.Domain.Extended,
-        has_nz=True,
-        num_high_nans=63,
-        has_subnormals=True,
-        is_twos_complement=False,
-    ),
+    E5M6: ORACLES["GFLOAT_E5M6"],
     E5M2: known.format_info_ocp_e5m2,
     E4M3: known.format_info_ocp_e4m3,
     E2M1: known.format_info_ocp_e2m1,
@@ -115,6 +107,27 @@ def test_packing_round_trips(form, wrap, numbers):
     data = form.pack(wrap(codes))
     assert str(data.dtype).endswith("uint8")
     assert form.unpack(data, len(codes)).tolist() == codes
+
+
+def codes_by_big_integers(data, bits):
+    if bits == 4:
+        return [half for byte in data for half in (byte % 16, byte // 16)]
+    if bits == 8:
+        return list(data)
+    words = (data[start : start + 4] for start in range(0, len(data) // 12 * 12, 4))
+    stream = "".join(f"{int.from_bytes(word, 'little'):032b}" for word in words)
+    return [int(stream[start : start + 12], 2) for start in range(0, len(stream), 12)]
+
+
+@every_format
+@given(st.binary(max_size=40), st.integers(-1, 30))
+def test_any_bytes_unpack_as_the_layout_says_or_are_refused(form, data, count):
+    expected = codes_by_big_integers(data, form.bits)
+    if 0 <= count <= len(expected):
+        assert form.unpack(data, count).tolist() == expected[:count]
+    else:
+        with pytest.raises(ValueError, match=r"negative|but the data has"):
+            form.unpack(data, count)
 
 
 @pytest.mark.parametrize(

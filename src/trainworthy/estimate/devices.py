@@ -16,6 +16,7 @@ from trainworthy.units import GIB
 
 COMPUTE_TYPES = ("fp32", "tf32", "fp16", "bf16", "fp8")
 
+_LONGEST_NAME = 200
 _VENDOR_PREFIX = r"^(?:nvidia|tesla|geforce|amd|instinct|intel(?:\(r\))?|google)+"
 
 
@@ -65,14 +66,14 @@ def require_device(name: str) -> Device:
     nearest = nearest_devices(name)
     hint = "the nearest are" if nearest else "the known ones are"
     ids = ", ".join(nearest or [device.id for device in all_devices()])
-    raise UsageError(f"{name!r} is not a known device; {hint} {ids}")
+    raise UsageError(f"{name[:_LONGEST_NAME]!r} is not a known device; {hint} {ids}")
 
 
 def nearest_devices(name: str, most: int = 3) -> list[str]:
     """Ids of the rows that someone who typed `name` may have meant, likeliest first."""
     from difflib import get_close_matches
 
-    typed, known = _key(name[:200]), _by_key()
+    typed, known = _key(name[:_LONGEST_NAME]), _by_key()
     keys = [key for key in known if typed and key.startswith(typed)]
     keys += get_close_matches(typed, known, n=2 * most)
     keys += sorted((key for key in known if key in typed), key=len, reverse=True)

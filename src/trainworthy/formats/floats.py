@@ -100,7 +100,8 @@ class FloatFormat:
         return packing.pack(_integers(torch_or_numpy(codes), self.bits, f"{self} codes"), self.bits)
 
     def unpack(self, data: Array, count: int) -> Array:
-        """The first `count` codes of what `pack` gave, along one axis."""
+        """The first `count` codes of what `pack` gave, along one axis. It takes `bytes` too."""
+        data = bytearray(data) if isinstance(data, bytes) else data  # NumPy takes bytes for text
         data = _integers(torch_or_numpy(data), 8, "packed bytes")
         return self._as_codes(packing.unpack(data, self.bits, count))
 

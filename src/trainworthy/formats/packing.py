@@ -19,10 +19,10 @@ def pack(codes: Array, bits: int) -> Array:
 
 
 def unpack(data: Array, bits: int, count: int) -> Array:
-    group_codes, group_bytes = _GROUPS[bits]
-    needed = -(-count // group_codes) * group_bytes
     if count < 0:
         raise ValueError(f"count must not be negative, got {count}")
+    group_codes, group_bytes = _GROUPS[bits]
+    needed = -(-count // group_codes) * group_bytes
     if len(data) < needed:
         raise ValueError(f"{count} codes take {needed} bytes, but the data has {len(data)}")
     data = data[:needed]

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
 from trainworthy.errors import UsageError
 from trainworthy.testing.contract import Contract, Sizes
 from trainworthy.testing.layouts import LAYOUTS
-from trainworthy.testing.values import FLOAT_PATTERNS, PLAIN, suits
+from trainworthy.testing.specs import Floats, read_number
+from trainworthy.testing.values import PLAIN, suits
 
 UPSTREAM = -1  # stands for the incoming gradient where an argument's position is expected
 
@@ -53,22 +53,19 @@ def parse_case(text: str, contract: Contract) -> Case:
     """The inverse of `str(case)`."""
     sizes: Sizes = {}
     traits: list[Trait] = []
+    owners = {str(at): (at, spec) for at, spec in enumerate(contract.specs)}
+    owners["grad"] = (UPSTREAM, Floats(""))
     for word in str(text).split():
-        if size := re.fullmatch(r"(\w+)=(\d+)", word):
-            sizes[size[1]] = int(size[2])
-            continue
-        owner, _, name = word.partition(":")
-        if owner == "grad" and (name in LAYOUTS or name in FLOAT_PATTERNS):
-            traits.append((UPSTREAM, name))
-        elif (
-            owner.isdecimal()
-            and int(owner) < len(contract.specs)
-            and (name in LAYOUTS or suits(name, contract.specs[int(owner)]))
-        ):
-            traits.append((int(owner), name))
+        name, _, digits = word.partition("=")
+        owner, _, trait = word.partition(":")
+        if (size := read_number(digits)) is not None:
+            sizes[name] = size
+        elif owner in owners and (trait in LAYOUTS or suits(trait, owners[owner][1])):
+            traits.append((owners[owner][0], trait))
         else:
             raise UsageError(f"case={text!r}: {word!r} does not apply to these arguments")
     if set(sizes) != set(contract.names) or not contract.is_valid(sizes):
         names = ", ".join(contract.names)
         raise UsageError(f"case={text!r} must give an allowed size to each of: {names}")
+    contract.require_room(sizes)
     return Case({name: sizes[name] for name in contract.names}, tuple(traits))

@@ -13,6 +13,8 @@ from trainworthy.testing.specs import Floats, Indices, Spec, is_whole, size_of
 
 Sizes = dict[str, int]
 
+MOST_ELEMENTS = 2**31  # in one argument, of which the kit holds several copies in float64
+
 
 @dataclass(frozen=True)
 class Contract:
@@ -88,6 +90,14 @@ class Contract:
         """The number of elements in the largest argument."""
         return max(math.prod(spec.shape(sizes)) for spec in self.specs)
 
+    def require_room(self, sizes: Sizes) -> None:
+        for spec in self.specs:
+            shape = spec.shape(sizes)
+            if math.prod(size or 1 for size in shape) > MOST_ELEMENTS:
+                raise UsageError(
+                    f"{spec!r} would have the shape {shape}, over the limit of 2^31 elements"
+                )
+
     def volume(self, sizes: Sizes) -> int:
         """An estimate of the work: one step for each combination of the dimensions."""
         fixed = (math.prod(a for a in spec.axes if isinstance(a, int)) for spec in self.specs)
@@ -124,7 +134,7 @@ def make_contract(
     if grad is True and not floats:
         raise UsageError("grad=True needs a Floats argument")
     wanted = floats if grad is True else () if grad is False else grad
-    return Contract(
+    contract = Contract(
         checked,
         listed,
         {name: int(step) for name, step in multiples.items()},
@@ -133,6 +143,11 @@ def make_contract(
         _positions("inplace", inplace, range(len(checked))),
         _positions("grad", wanted, floats),
     )
+    least = {name: contract.nearest(name, 1) for name in contract.names}
+    contract.require_room(least)
+    for name, choices in listed.items():  # every listed size is tried
+        contract.require_room({**least, name: max(choices)})
+    return contract
 
 
 def _checked_specs(specs: Sequence[object]) -> tuple[Spec, ...]:

@@ -10,6 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
+from trainworthy.errors import UsageError
 from trainworthy.testing.arguments import Inputs, draw_inputs, draw_upstream
 from trainworthy.testing.backends.base import Backend, Call, Function, Output
 from trainworthy.testing.cases import UPSTREAM, Case
@@ -48,6 +49,8 @@ class Oracle:
                 self.typical = {label: root_mean_square(r.values) for label, r in results.items()}
         except Skip:
             return False
+        except MemoryError:
+            raise UsageError(f"there is too little RAM for arguments of sizes {sizes}") from None
         self._usual = sizes
         return True
 

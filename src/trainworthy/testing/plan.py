@@ -13,6 +13,7 @@ from trainworthy.testing.cases import UPSTREAM, Case, Trait
 from trainworthy.testing.contract import Contract, Sizes
 from trainworthy.testing.pace import Pace
 from trainworthy.testing.precision import Precision
+from trainworthy.testing.sizes import HIDDEN_SIZES
 from trainworthy.testing.specs import Indices
 from trainworthy.testing.values import ID_PATTERNS, MASK_PATTERNS, PLAIN, suits
 
@@ -29,7 +30,6 @@ LADDER = (127, 383, 1531, 4099, 32769)
 SHORT_LADDER = (383, 3079, 32769)  # where every shape costs a compilation
 FULL_LADDER = (*LADDER, 65537, 131075)  # CUDA's second and third grid axes end at 65535
 TILE_EDGES = tuple(2**power + step for power in range(3, 13) for step in (-1, 0, 1))
-HIDDEN_SIZES = (576, 2048, 2560, 3072, 4096, 6144, 7168)
 
 # Patterns whose effect may depend on a row that spans several tiles.
 ACROSS_TILES = ("hundreds", "offset", "negative", "zero-blocks", "outliers", "uneven-rows")

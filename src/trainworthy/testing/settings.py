@@ -29,8 +29,8 @@ def session_seed() -> int:
     global _seed
     if _seed is None:
         text = os.environ.get("TRAINWORTHY_SEED", "").strip()
-        if text and not text.isdecimal():
-            raise UsageError(f"TRAINWORTHY_SEED must be a whole number from 0 up, not {text!r}")
+        if text and not (text.isdecimal() and len(text) < 100):
+            raise UsageError(f"TRAINWORTHY_SEED must be a whole number from 0 up, not {text!r:.40}")
         _seed = int(text) if text else random.SystemRandom().getrandbits(31)
     return _seed
 

@@ -10,6 +10,8 @@ from trainworthy.errors import UsageError
 from trainworthy.facts.interpreter import has_code
 from trainworthy.testing.settings import is_full
 
+HIDDEN_SIZES = (576, 2048, 2560, 3072, 4096, 6144, 7168)
+
 
 class MoeCase(NamedTuple):
     """A mixture-of-experts layer under expert parallelism. `tokens` and `experts` are per rank."""
@@ -32,7 +34,7 @@ def token_counts(
 def hidden_sizes(alignment: int = 64) -> list[int]:
     """Widths of real models, as far as `alignment` divides them."""
     _require_positive(alignment=alignment)
-    return [size for size in (576, 2048, 2560, 3072, 4096, 6144, 7168) if size % alignment == 0]
+    return [size for size in HIDDEN_SIZES if size % alignment == 0]
 
 
 def sm_counts(total: int | None = None, full: bool | None = None) -> list[int]:

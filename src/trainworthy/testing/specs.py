@@ -10,6 +10,13 @@ from numbers import Integral, Real
 
 from trainworthy.errors import UsageError
 
+MOST_AXES = 16
+_MOST_DIGITS = 18  # so that every number fits in int64
+
+
+def read_number(word: str) -> int | None:
+    return int(word) if word.isdecimal() and len(word) <= _MOST_DIGITS else None
+
 
 def is_whole(value: object, at_least: float = 0) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= at_least
@@ -24,8 +31,10 @@ class Spec:
     def __post_init__(self) -> None:
         if not isinstance(self.dims, str):
             raise self._refusal('dims must be a string such as "rows 64"')
-        for word in self.dims.split():
-            if not (word.isidentifier() or word.isdecimal()):
+        if len(words := self.dims.split()) > MOST_AXES:
+            raise self._refusal(f"{len(words)} dimensions are over the limit of {MOST_AXES}")
+        for word in words:
+            if not word.isidentifier() and read_number(word) is None:
                 raise self._refusal(f"{word!r} is neither a name nor a size; separate with spaces")
 
     @cached_property
@@ -94,7 +103,7 @@ class Indices(Spec):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        is_number = isinstance(self.below, str) and self.below.isdecimal()
+        is_number = isinstance(self.below, str) and read_number(self.below) is not None
         if is_number or is_whole(self.below):
             object.__setattr__(self, "below", int(self.below))
         is_name = isinstance(self.below, str) and self.below.isidentifier()
@@ -102,6 +111,8 @@ class Indices(Spec):
             raise self._refusal("below must be a dimension's name or a whole number from 1 up")
         if self.ignore is not None and not is_whole(self.ignore, at_least=-math.inf):
             raise self._refusal("ignore must be a whole number")
+        if any(isinstance(n, int) and not -(2**63) <= n < 2**63 for n in (self.below, self.ignore)):
+            raise self._refusal("below and ignore must fit in int64")
 
 
 @dataclass(frozen=True, repr=False)
