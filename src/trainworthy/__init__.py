@@ -51,10 +51,9 @@ if not TYPE_CHECKING:
 
         if name in ("formats", "integrations", "models", "testing"):
             return import_module(f"{__name__}.{name}")
-        for module, names in _HOMES.items():
-            if name in names:
-                return getattr(import_module(f"{__name__}.{module}"), name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from trainworthy.lazy import load_name
+
+        return load_name(__name__, _HOMES, name)
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]

@@ -38,18 +38,9 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        from importlib import import_module
+        from trainworthy.lazy import load_name
 
-        for module, names in _HOMES.items():
-            if name in names:
-                try:
-                    return getattr(import_module(f"{__name__}.{module}"), name)
-                except ModuleNotFoundError as error:
-                    if error.name not in ("numpy", "torch"):
-                        raise
-                    message = f"{__name__}.{name} needs {error.name}: pip install {error.name}"
-                    raise ModuleNotFoundError(message, name=error.name) from None
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return load_name(__name__, _HOMES, name)
 
     def __dir__() -> list[str]:
         return list(__all__)
