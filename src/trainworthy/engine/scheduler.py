@@ -7,6 +7,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -48,6 +49,7 @@ class Scheduler:
         self._on_finished = on_finished
         self._meeting = meeting
         self._submitted: Step | None = None
+        self._order: list[str] = []
         self._results: dict[str, list[Result]] = {}
         self._unfinished: dict[str, Step] = {}
         self._running: dict[str, Task] = {}
@@ -57,6 +59,7 @@ class Scheduler:
 
     def run(self, plan: Iterable[Step]) -> None:
         self._unfinished = {step.check.id: step for step in plan}
+        self._order = list(self._unfinished)
         while self._unfinished:
             for step in list(self._unfinished.values()):
                 if step.check.id not in self._running and step is not self._submitted:
@@ -143,6 +146,7 @@ class Scheduler:
         )
         outcomes, since = [], time.perf_counter()
         for outcome in execute(step.check, self._pool.job, context):
+            outcome.data.pop("awaits", None)  # it runs last as it is
             now = time.perf_counter()
             outcomes.append((outcome, now - since))
             since = now
@@ -155,7 +159,21 @@ class Scheduler:
         is_poisoned = any(asked) or any(re.search(_DEVICE_ERROR, text) for text in faults)
         if is_poisoned or step.check.lane == "fresh":
             self._pool.release(step.check.lane)
-        self._conclude(step, task.outcomes)
+        if awaited := self._awaited(step, outcomes):
+            self._unfinished[step.check.id] = replace(step, inputs=(*step.inputs, *awaited))
+        else:
+            self._conclude(step, task.outcomes)
+
+    def _awaited(self, step: Step, outcomes: list[Outcome]) -> list[str]:
+        """The checks after which this one asks to be run again, since they may explain its fault.
+
+        Unlike `uses`, that costs a healthy run nothing. Only earlier ones count: no cycle can form.
+        """
+        if step.check.plugin:
+            return []
+        asked = {name for outcome in outcomes for name in outcome.data.pop("awaits", ())}
+        earlier = [] if step.check.is_joint else self._order[: self._order.index(step.check.id)]
+        return [name for name in earlier if name in asked and name not in step.inputs]
 
     def _conclude(self, step: Step, outcomes: list[tuple[Outcome, float]]) -> None:
         if self._meeting and step.check.is_joint:
