@@ -58,3 +58,17 @@ def test_verbose_rows_stay_within_80_columns():
     lines = texts(Layout(verbose=True, width=80).results(rows))
     assert lines[0] == "  ok    machine.disk            75 GiB free in /data"
     assert max(map(len, lines)) <= 80
+
+
+def test_checks_that_do_not_apply_are_counted_apart_unless_they_were_named():
+    idle = [result(f"data.{name}", "skip", applies=False) for name in "ab"]
+    results = [result(), result("a.c", "skip", blocked_by="x.y"), *idle]
+
+    def ending(**job):
+        return str(sample_report(results=results, job=job, seconds=1)).splitlines()[-3::2]
+
+    aside, verdict = ending()
+    assert aside.startswith("  n/a   2 checks do not apply to this job; add --script")
+    assert "  1 passed, 1 skipped in 1.0 s" in verdict
+    assert ending(model=["m"])[0] == "  n/a   2 checks do not apply to this job"
+    assert "  1 passed, 3 skipped in" in ending(select=["a", "data"])[1]

@@ -36,7 +36,7 @@ _FACTS = (
     ("shared memory", ("machine", "folders", "shared_memory", "total_bytes"), True),
     ("platform", ("machine", "platform"), False),
     ("user", ("machine", "user"), False),
-    ("working folder", ("machine", "working_directory"), False),
+    ("working directory", ("machine", "working_directory"), False),
     ("interpreter", ("python", "executable"), False),
 )
 _GPU_FACTS = {

@@ -58,6 +58,8 @@ def _sections(report: Report) -> Iterator[str]:
         yield _tag("p", [LEAD, _leaf("code", command)])
     if report.results:
         yield _leaf("h2", "Checks")
+    if aside := text.aside(report):
+        yield _leaf("p", aside, "quiet")
     for name, results in text.by_group(report.results).items():
         yield _group(name, results)
     yield _leaf("h2", "Environment")

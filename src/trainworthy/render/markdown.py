@@ -28,6 +28,8 @@ def _blocks(report: Report) -> Iterator[str]:
     if recommended := text.advice(report):
         remarks.append(f"use: {recommended}")
     yield _escaped("; ".join(remarks))
+    if aside := text.aside(report):
+        yield _escaped(aside)
     for result in text.in_full(report.results):
         yield from _finding(result)
     if command := exclusion(report):

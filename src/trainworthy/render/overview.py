@@ -94,7 +94,7 @@ def environment_rows(report: Report) -> Rows:
         *((f"GPU {number}", _gpu(gpu)) for number, gpu in enumerate(gpus_of(report))),
         ("Python", _joined(fact("python", "version"), fact("python", "executable"))),
         ("packages", _joined(*key_packages)),
-        ("working folder", machine("working_directory")),
+        ("working directory", machine("working_directory")),
     ]
     for role in table(report.facts, "machine", "folders"):
         free = machine("folders", role, "free_bytes", form="{} free")

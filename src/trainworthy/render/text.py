@@ -127,8 +127,31 @@ def group_line(results: Sequence[Result]) -> tuple[str, str]:
 
 
 def tally(report: Report) -> str:
-    """`2 failed, 31 passed, 9 skipped in 3.1 s`."""
-    return f"{_counts(report.results)} in {report.seconds:.1f} s"
+    """`2 failed, 31 passed, 9 skipped in 3.1 s`, of the checks that concern this job."""
+    named = _named_in(report.job)
+    results = [result for result in report.results if _concerns_job(result, named)]
+    return f"{_counts(results)} in {report.seconds:.1f} s"
+
+
+def aside(report: Report) -> str:
+    """Of the checks that the tally leaves out: how many, and what would bring more in."""
+    named = _named_in(report.job)
+    count = sum(not _concerns_job(result, named) for result in report.results)
+    if not count:
+        return ""
+    words = f"{plural(count, 'check does', 'checks do')} not apply to this job"
+    is_described = any(map(report.job.get, ("script", "module", "imports", "model", "data")))
+    return words if is_described or named else f"{words}; add --script, --model or --data for more"
+
+
+def _concerns_job(result: Result, named: Sequence[str]) -> bool:
+    is_named = result.id in named or result.group in named
+    return result.status != "skip" or is_named or bool(result.data.get("applies", True))
+
+
+def _named_in(job: dict[str, object]) -> tuple[str, ...]:
+    lists = [job.get("select"), job.get("require")]
+    return tuple(str(name) for names in lists if isinstance(names, list) for name in names)
 
 
 def _counts(results: Sequence[Result]) -> str:
@@ -201,6 +224,8 @@ class Layout:
             yield from self._row(status, name, words)
 
     def verdict(self, report: Report) -> Iterator[Line]:
+        if words := aside(report):
+            yield from self._wrapped([("  n/a".ljust(_BODY_COLUMN), "dim")], words, "dim")
         yield []
         yield from self._verdict(report)
         if command := exclusion(report):
@@ -260,9 +285,7 @@ class Layout:
 
 def layout_for(job: dict[str, object], verbose: bool = False, width: int | None = None) -> Layout:
     """`job` is as a report holds it."""
-    lists = [job.get("select"), job.get("require")]
-    named = tuple(str(name) for names in lists if isinstance(names, list) for name in names)
-    return Layout(verbose, width, named)
+    return Layout(verbose, width, _named_in(job))
 
 
 def plain(line: Line) -> str:
