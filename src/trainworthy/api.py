@@ -13,16 +13,7 @@ from trainworthy.engine.run import run_preflight
 from trainworthy.errors import UsageError
 from trainworthy.facts.trainer import is_trainer, trainer_options
 from trainworthy.options import config_options, gather_job, parse_keywords
-from trainworthy.report import Report, has_answer
-from trainworthy.units import listing
-
-# If no check of that id or group gave an answer, the verdict says so.
-_CHECKED_BY = {
-    "trainer": "trainer",
-    "tokenize": "tokenizer.function",
-    "texts": "tokenizer.function",
-}
-_NOT_CHECKED = "not checked: "
+from trainworthy.report import Report
 
 
 def preflight(
@@ -51,13 +42,19 @@ def preflight(
     """
     live = _live_objects(trainer, tokenize, texts)
     implied = {} if trainer is None else parse_keywords(trainer_options(trainer))
-    ours = Path(sys.executable)
-    job = gather_job(config_options(), implied, parse_keywords(options), default_python=ours)
+    named, ours = parse_keywords(options), Path(sys.executable)
+    job = replace(
+        gather_job(config_options(), implied, named, default_python=ours),
+        live_keywords=tuple(live),
+        implied_options=tuple(name for name in implied if name not in named),
+    )
+    if trainer is not None:
+        live["memo"] = {}  # what the Trainer's checks share
     path = []
     if job.python == ours:
         live["caller"] = True
         path = [os.path.abspath(entry) for entry in sys.path]
-    return _noting_unchecked(run_preflight(job, path=path, live=live), live)
+    return run_preflight(job, path=path, live=live)
 
 
 def _live_objects(trainer: object, tokenize: object, texts: object) -> dict[str, Any]:
@@ -71,22 +68,8 @@ def _live_objects(trainer: object, tokenize: object, texts: object) -> dict[str,
             if not isinstance(text, str):
                 raise UsageError(f"texts: expected strings, but one is a {_kind(text)}")
     given = {"trainer": trainer, "tokenize": tokenize, "texts": texts or None}
-    live = {name: value for name, value in given.items() if value is not None}
-    return live | {"memo": {}}  # what the checks of this one preflight share
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _kind(value: object) -> str:
     return type(value).__name__
-
-
-def _noting_unchecked(report: Report, live: dict[str, Any]) -> Report:
-    answered = {name for r in report.results if has_answer(r) for name in (r.id, r.group)}
-    unchecked = [
-        f"{name}=" for name, by in _CHECKED_BY.items() if name in live and by not in answered
-    ]
-    if not unchecked:
-        return report
-    notes = [note for note in report.notes if not note.startswith(_NOT_CHECKED)]
-    options = [note.removeprefix(_NOT_CHECKED) for note in report.notes if note not in notes]
-    words = ", ".join([*unchecked, *options]) if options else listing(unchecked)
-    return replace(report, notes=[*notes, _NOT_CHECKED + words])

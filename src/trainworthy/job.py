@@ -283,6 +283,11 @@ class Job:
     # What its launch command adds to the environment. No option: the values may be secrets.
     variables: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)
     launch: Launch = field(default=Launch(), repr=False, hash=False)
+    # The one check that `trainworthy fit` or `trial` is there to run.
+    purpose: str | None = field(default=None, repr=False)
+    # Of `preflight()`: the keywords that hold live objects, and the options that a Trainer gave.
+    live_keywords: tuple[str, ...] = field(default=(), repr=False)
+    implied_options: tuple[str, ...] = field(default=(), repr=False)
 
     @property
     def compute_dtype(self) -> str | None:
@@ -293,11 +298,18 @@ class Job:
         """The options as JSON values."""
         return {name: _plain(getattr(self, name)) for name in OPTIONS}
 
+    def packed(self) -> list[Any]:
+        """For a worker: the arguments of `from_dict`, as JSON values."""
+        launch = self.launch._replace(account=None)  # only the report needs that
+        return [self.to_dict(), launch, self.purpose]
+
     @classmethod
-    def from_dict(cls, options: Mapping[str, Any], launch: Sequence[Any] = ()) -> Job:
+    def from_dict(
+        cls, options: Mapping[str, Any], launch: Sequence[Any] = (), purpose: str | None = None
+    ) -> Job:
         given = {name: value for name, value in options.items() if value is not None}
         parsed = {name: parse_option(name, value) for name, value in given.items()}
-        return cls(**parsed, launch=Launch(*launch))
+        return cls(**parsed, launch=Launch(*launch), purpose=purpose)
 
 
 OPTIONS: dict[str, Option] = {

@@ -1,9 +1,14 @@
 """Which checks run, what blocks what, and the verdict that follows."""
 
+from dataclasses import replace
+
 import pytest
 
 import trainworthy
+from support.reports import result
 from support.running import write_plugin
+from trainworthy import Job
+from trainworthy.engine.verdict import find_gaps, unchecked_options
 
 PLUGIN = """
 def declare(name, outcome=passed("fine"), **keywords):
@@ -92,3 +97,26 @@ def test_the_verdict_line_names_what_went_unchecked():
 def test_a_check_can_put_what_it_left_unproven_on_the_verdict_line():
     plugin = write_plugin("check('t.x')(lambda job: [passed(), skipped(unproven='the model')])")
     assert trainworthy.preflight(plugin=plugin, select="t").notes == ["not checked: the model"]
+
+
+def test_live_objects_are_named_with_the_options_but_a_trainers_options_are_not():
+    job = Job(dtype="bf16", min_ram=1, live_keywords=("trainer", "tokenize"))
+    answer = [result("trainer.labels")]
+    assert unchecked_options(job, answer) == ["tokenize=", "--dtype bf16", "--min-ram"]
+    implied = replace(job, implied_options=("dtype",))
+    assert unchecked_options(implied, answer) == ["tokenize=", "--min-ram"]
+
+
+@pytest.mark.parametrize(
+    ("second", "gaps"),
+    [
+        (result("fit.memory", "warn", subject="b", peak_bytes=1), []),
+        (result("fit.memory", "fail", subject="b"), []),
+        (result("fit.memory", "warn", subject="b"), ["no memory was predicted for b"]),
+        (result("fit.memory", "skip", subject="b"), ["no memory was predicted for b"]),
+    ],
+)
+def test_a_command_that_measures_needs_its_figure_for_every_model(second, gaps):
+    results = [result("fit.memory", subject="a", peak_bytes=1), second]
+    assert find_gaps(Job(purpose="fit.memory"), results, {"fit.memory"}, True) == gaps
+    assert find_gaps(Job(), results, {"fit.memory"}, True) == []

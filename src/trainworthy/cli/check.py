@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 from typing import TextIO
 
@@ -37,6 +38,23 @@ def add_arguments(parser: Parser, command: str = "check") -> None:
 
 def run(arguments: Namespace) -> int:
     return check_and_report(job_from(arguments), arguments, sys.stdout)
+
+
+def job_for_one_check(check_id: str, arguments: Namespace) -> Job:
+    """For `fit` and `trial`. The selection in a config file is meant for the preflight."""
+    job = job_from(arguments)
+    if arguments.quick:
+        raise UsageError(f"--quick imports no framework, and {check_id} needs torch")
+    if job.seq_len == 1:
+        raise UsageError("--seq-len: a step needs 2 or more, so that there is a token to predict")
+    return replace(
+        job,
+        purpose=check_id,
+        select=(check_id, *(job.select if arguments.select else ())),
+        require=job.require if arguments.require else (),
+        ignore=job.ignore if arguments.ignore else (),
+        quick=False,
+    )
 
 
 def check_and_report(job: Job, arguments: Namespace, stream: TextIO) -> int:

@@ -149,10 +149,9 @@ class _Run:
 
     def _start_local_ranks(self, path: Sequence[str]) -> None:
         pool = self._pool
-        job = [pool.job.to_dict(), pool.job.launch._replace(account=None)]
         for number in range(1, self._rank.world_size):
             rank = self._rank._replace(number=number, local=number, hosts_store=False)
-            arguments = [job, list(path), pool.variables, rank]
+            arguments = [pool.job.packed(), list(path), pool.variables, rank]
             call = encode("call", module=__name__, function="run_local_rank", arguments=arguments)
             with suppress(OSError):  # it is then named as a rank that never arrived
                 pool.reserve(f"rank {number}", is_ours=True)

@@ -7,6 +7,8 @@ import sys
 
 from trainworthy.engine.keeper import fork_keeper
 
+MAY_LOAD_TORCH = "may-load-torch"  # an argument before the package's path
+
 # Given to `python -c`. It must parse in any Python, to tell us that it is too old. It loads our
 # package alone, by its path: the job must never see our site-packages.
 SOURCE = """\
@@ -30,7 +32,7 @@ def start() -> None:
     requests, channel = os.dup(0), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    fork_keeper(requests, channel)
+    fork_keeper(requests, channel, needs_cache=sys.argv.pop() == MAY_LOAD_TORCH)
 
     faulthandler.enable(channel)
     signal.signal(signal.SIGINT, signal.SIG_DFL)

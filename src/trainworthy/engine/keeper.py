@@ -11,16 +11,26 @@ import signal
 import sys
 from contextlib import suppress
 
+from trainworthy.engine.compile_cache import borrow_cache, remove_cache
+
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def fork_keeper(lifeline: int, channel: int) -> None:
+def fork_keeper(lifeline: int, channel: int, needs_cache: bool) -> None:
     """Returns in the worker only. `lifeline` is a pipe that hangs up when the parent is gone."""
     if not hasattr(os, "fork"):
         return
     parent = os.getppid()
-    worker = os.fork()
+    # A worker may be sent away as it starts, and that must wait until the keeper can tidy up.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    cache = borrow_cache() if needs_cache else None
+    try:
+        worker = os.fork()
+    except OSError:
+        remove_cache(cache)
+        raise
     if worker == 0:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         os.setpgid(0, 0)  # so that a check which signals its own group spares the keeper
         return
     try:
@@ -32,6 +42,7 @@ def fork_keeper(lifeline: int, channel: int) -> None:
             os.write(channel, encode("exit", code=exit_code))
     finally:
         _kill_descendants(worker)
+        remove_cache(cache)
         os._exit(0)
 
 
@@ -51,6 +62,7 @@ def _wait(worker: int, parent: int, lifeline: int) -> int | None:
     signal.set_wakeup_fd(signal_writer)
     for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     events = select.poll()
     events.register(signals, select.POLLIN)
     events.register(lifeline, select.POLLHUP)

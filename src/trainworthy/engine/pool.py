@@ -70,8 +70,7 @@ class Pool:
         is_ours = is_ours or lane == "tool"
         setup = encode(
             "setup",
-            job=self.job.to_dict(),
-            launch=self.job.launch._replace(account=None),  # only the report needs that
+            job=self.job.packed(),
             variables=self.variables,
             path=[] if is_ours else self._path,
             more_path=[str(entry) for entry in sys.path if entry] if is_ours else [],
@@ -84,7 +83,10 @@ class Pool:
             from trainworthy.facts.ranks import without_rank
 
             variables = without_rank(variables)
-        self._workers[lane] = WorkerProcess(python, variables, self.job.timeout, setup)
+        may_load_torch = not is_ours and lane not in ("job", "jax")
+        self._workers[lane] = WorkerProcess(
+            python, variables, self.job.timeout, setup, may_load_torch
+        )
 
     def begin(self, lane: str, task: Task) -> None:
         # One that died before its first task died of its preload, which is that task's finding.

@@ -42,10 +42,16 @@ class WorkerProcess:
     """Runs one task at a time. If the process dies or stalls, the task ends with the reason."""
 
     def __init__(
-        self, python: Path, variables: Mapping[str, str], timeout: float, setup: bytes
+        self,
+        python: Path,
+        variables: Mapping[str, str],
+        timeout: float,
+        setup: bytes,
+        may_load_torch: bool,
     ) -> None:
+        role = bootstrap.MAY_LOAD_TORCH if may_load_torch else ""
         self._process = subprocess.Popen(
-            [python, "-c", bootstrap.SOURCE, trainworthy.__file__],
+            [python, "-c", bootstrap.SOURCE, role, trainworthy.__file__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

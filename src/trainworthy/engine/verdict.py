@@ -11,6 +11,17 @@ from trainworthy.report import Result, Verdict, has_answer
 from trainworthy.units import listing
 
 _ONE_NODE = ("nodes", 1)  # it asks for nothing
+# The id or group that must answer for each live object of `preflight()`.
+_LIVE_CHECKED_BY = {
+    "trainer": "trainer",
+    "tokenize": "tokenizer.function",
+    "texts": "tokenizer.function",
+}
+# The figure that each `Job.purpose` is to give, and the words for a run without it.
+_FIGURES = {
+    "fit.memory": ("peak_bytes", "no memory was predicted"),
+    "speed.trial": ("tokens_per_second", "no speed was measured"),
+}
 
 
 def apply_policy(result: Result, check: Check, job: Job) -> Result:
@@ -41,6 +52,8 @@ def find_gaps(
     gaps = []
     if unmet := list(_required_but_skipped(job, results)):
         gaps.append(f"required but skipped: {listing(unmet)}")
+    elif lack := _lack_of_figures(job, results):
+        gaps.append(lack)
     elif not any(
         r.status in ("fail", "error") or (has_answer(r) and r.id in chosen) for r in results
     ):
@@ -53,9 +66,12 @@ def find_gaps(
 def unchecked_options(job: Job, results: Sequence[Result]) -> list[str]:
     """What the user pointed at, and no check gave an answer about."""
     defaults = Job()
-    unchecked = []
+    answered = {name for each in results if has_answer(each) for name in (each.id, each.group)}
+    unchecked = [f"{name}=" for name in job.live_keywords if _LIVE_CHECKED_BY[name] not in answered]
     for name, option in OPTIONS.items():
         value = getattr(job, name)
+        if name in job.implied_options:
+            continue
         if not option.checked_by or value == getattr(defaults, name) or (name, value) == _ONE_NODE:
             continue
         relevant = [r for r in results if r.id in option.checked_by or r.group in option.checked_by]
@@ -69,6 +85,18 @@ def unchecked_options(job: Job, results: Sequence[Result]) -> list[str]:
                 unchecked.append(flag_of(name) + ("" if option.metavar == "SIZE" else f" {item}"))
     unproven = [str(r.data["unproven"]) for r in results if "unproven" in r.data]
     return [*unchecked, *job.launch.unread, *unproven]
+
+
+def _lack_of_figures(job: Job, results: Sequence[Result]) -> str | None:
+    """A command that is there to measure one thing is not done with a warning in its place."""
+    if job.purpose is None:
+        return None
+    figure, words = _FIGURES[job.purpose]
+    own = [result for result in results if result.id == job.purpose]
+    lacking = [each for each in own if each.status != "fail" and figure not in each.data]
+    if lacking and len(lacking) < len(own):
+        return f"{words} for {listing(each.subject for each in lacking)}"
+    return words if lacking else None
 
 
 def _required_but_skipped(job: Job, results: Sequence[Result]) -> Iterator[str]:

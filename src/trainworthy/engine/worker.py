@@ -39,7 +39,7 @@ class _Server:
         self._sending = allocate_lock()  # a check's threads may report progress
         self._pid = os.getpid()
         self._folder = os.getcwd()
-        self._job = Job.from_dict(setup["job"], setup["launch"])
+        self._job = Job.from_dict(*setup["job"])
         self._variables = setup["variables"]
         self._rank = None
         if setup["rank"]:

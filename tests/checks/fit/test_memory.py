@@ -26,7 +26,7 @@ def write(settings=CONFIG, path="model/config.json"):
 
 def fit(model, variables=None, **options):
     """As the command asks, and by default for a GPU whose memory is unknown."""
-    job = {"batch_size": 1, "seq_len": 16, "select": ("fit.memory",), "ignore": ("fit",)}
+    job = {"batch_size": 1, "seq_len": 16, "select": ("fit.memory",), "purpose": "fit.memory"}
     job |= {"device": "cuda:63"} | options
     context = Context(variables={"HF_HOME": "hub"} | (variables or {}))
     (outcome,) = memory(Job(model=(model,), **job), context)
@@ -176,13 +176,13 @@ def test_just_enough_memory_passes_and_too_little_fails():
         ({"dtype": "fp32"}, "fail", "does not fit"),
         ({}, "warn", "fp32 was assumed"),
         ({"dtype": "fp32", "imports": ("liger_kernel.ops",)}, "warn", "liger_kernel"),
-        ({"ignore": ("fit",), "compile": True}, "fail", "does not fit"),
+        ({"purpose": "fit.memory", "compile": True}, "fail", "does not fit"),
     ],
 )
 def test_a_preflight_fails_only_on_what_it_was_told(monkeypatch, options, status, words):
     full = Target("cuda:0", True, NO_BATCH, is_here=True)
     monkeypatch.setattr("trainworthy.checks.fit.target.find_target", lambda *_: full)
-    outcome = fit("nanochat:layers=1,vocab=64", **{"ignore": ()} | options)
+    outcome = fit("nanochat:layers=1,vocab=64", **{"purpose": None} | options)
     assert (outcome.status, words in outcome.summary) == (status, True)
 
 

@@ -31,11 +31,8 @@ _MODELLED_ATTENTION = ("sdpa", "eager", "math", "efficient", "cudnn", "flash", "
 
 
 def is_planning(job: Job) -> bool:
-    """Whether the options are the whole job, and not just what a preflight was told of it.
-
-    `trainworthy fit` shows itself by keeping this check and leaving out the rest of its group.
-    """
-    return bool(job.target_gpu or job.target_memory) or "fit" in job.ignore
+    """Whether the options are the whole job, and not just what a preflight was told of it."""
+    return bool(job.target_gpu or job.target_memory) or job.purpose == MEMORY
 
 
 def is_named(job: Job) -> bool:

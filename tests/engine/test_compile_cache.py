@@ -1,0 +1,37 @@
+"""Workers leave no cache of torch's compiler behind, and do not trip over the job's."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from support.running import run_check, write_plugin
+
+VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
+COMPILING = f"""
+@check("t.compiles", needs="torch")
+def compiles(job):
+    folder = os.environ["{VARIABLE}"]
+    os.makedirs(os.path.join(folder, "kernels"))
+    return passed(folder=folder)
+
+@check("t.crashes", needs="torch")
+def crashes(job):
+    os.abort()
+"""
+
+
+@pytest.mark.parametrize("named", [None, "not-yet", "file/impossible", "kept"])
+def test_only_a_cache_that_is_there_already_is_written(bare, named):
+    bare.write("torch/__init__.py")
+    for folder in ("temp", "kept"):
+        Path(folder).mkdir()
+    Path("file").touch()
+    flags = ["--python", bare.python, "--plugin", write_plugin(COMPILING)]
+    flags += ["--select", "t,machine.compile-cache", "--ignore", "torch"]
+    before = set(os.listdir())
+    run = run_check(*flags, env={"TMPDIR": Path("temp").absolute(), VARIABLE: named})
+    assert run.result("t.compiles")["status"] == "pass"
+    assert ("machine.compile-cache" in run.ids("fail")) == (named == "file/impossible")
+    assert (set(os.listdir()), os.listdir("temp")) == (before, [])
+    assert os.listdir("kept") == ["kernels"] * (named == "kept")
