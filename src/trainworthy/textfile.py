@@ -1,8 +1,12 @@
 """Small text files, read the same however an editor or a shell saved them."""
 
 import codecs
+import os
+import stat
 from pathlib import Path
+from typing import BinaryIO
 
+from trainworthy import pipes
 from trainworthy.units import MIB, format_size
 
 _MARKS = (  # UTF-32 first: its little-endian mark starts with UTF-16's
@@ -11,6 +15,7 @@ _MARKS = (  # UTF-32 first: its little-endian mark starts with UTF-16's
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_WRITER_SECONDS = 2  # that a named pipe's writer gets to open it
 
 
 class UnreadableFileError(ValueError):
@@ -27,15 +32,37 @@ def encoding_of(head: bytes) -> str:
     return "utf-8-sig"
 
 
+def open_input(path: Path) -> BinaryIO:
+    """Like `open(path, "rb")`, but a named pipe that nothing writes to is empty, and no hang."""
+    if os.name == "nt" or not stat.S_ISFIFO(os.stat(path).st_mode):
+        return path.open("rb")
+    pipe = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    pipes.wait([pipe], (), _WRITER_SECONDS)
+    os.set_blocking(pipe, True)
+    return open(pipe, "rb")
+
+
+def impostor(text: str) -> str | None:
+    """What a failed download or clone left in a file's place, in words that follow "is"."""
+    start = text[:200].lstrip().lower()
+    if start.startswith("version https://git-lfs"):
+        return "a Git LFS pointer and not the file itself; run `git lfs pull`"
+    if start.startswith(("<!doctype html", "<html")):
+        return "a web page and not the file itself; download it again, by its raw address"
+    return None
+
+
 def read_text(path: Path, limit_bytes: int = 4 * MIB) -> str:
     """The file's text with `\\n` line ends: from UTF-8, -16 or -32, or else Windows-1252."""
     try:
-        with path.open("rb") as file:
+        with open_input(path) as file:
             raw = file.read(limit_bytes + 1)
     except OSError as error:
         raise UnreadableFileError(f"cannot read {path}: {error.strerror or error}") from None
     if len(raw) > limit_bytes:
         raise UnreadableFileError(f"{path} is over the limit of {format_size(limit_bytes)}")
+    if not raw and path.is_fifo():
+        raise UnreadableFileError(f"{path} is a pipe, and nothing was written to it")
     encoding = encoding_of(raw[:4])
     try:
         text = raw.decode(encoding)
@@ -43,4 +70,16 @@ def read_text(path: Path, limit_bytes: int = 4 * MIB) -> str:
         if encoding != "utf-8-sig":
             raise UnreadableFileError(f"{path} is not text, or is cut short") from None
         text = raw.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
+    if words := impostor(text):
+        raise UnreadableFileError(f"{path} is {words}")
+    text = text.rstrip("\0\x1a") or text  # a crash's padding, and DOS's mark for the end
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def is_deeper_than(levels: int, document: object) -> bool:
+    """Whether more lists and objects than that stand one inside another, in parsed JSON."""
+    level = [document]
+    for _ in range(levels):
+        nests = (each for each in level if isinstance(each, dict | list))
+        level = [item for n in nests for item in (n.values() if isinstance(n, dict) else n)]
+    return any(isinstance(each, dict | list) for each in level)

@@ -2,10 +2,14 @@ import json
 from pathlib import Path
 
 import pytest
+import yaml
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 import trainworthy
 from support.readings import assert_job, keys
 from trainworthy.errors import UsageError
+from trainworthy.launch.dialects import DIALECTS
 
 AXOLOTL = """
     base_model: org/base
@@ -188,3 +192,58 @@ def test_the_keyword_and_the_config_key(write):
     assert "lora-rank 64" in str(report)
     write("trainworthy.toml", 'from = "configs/qlora.yml"')
     assert trainworthy.preflight(select="machine.cpu").job["from_file"] == "configs/qlora.yml"
+
+
+@pytest.mark.parametrize(("is_enabled", "dtype"), [(True, "bf16-mixed"), (False, None)])
+def test_deepspeed_with_torchs_own_autocast(read, write, is_enabled, dtype):
+    config = {"torch_autocast": {"enabled": is_enabled, "dtype": "bfloat16"}}
+    assert read(from_file=write("ds.json", json.dumps(config))).dtype == dtype
+
+
+_KEYS = st.sampled_from(sorted({key for each in DIALECTS for key in (*each.keys, "env", "path")}))
+_VALUES = st.recursive(
+    st.sampled_from([None, True, False, 0, 2, -1, 1.5, "auto", "bf16", "x", "", "$A", "{", "\0"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(_KEYS, inner, max_size=2),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=200, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.sampled_from(DIALECTS), st.dictionaries(_KEYS, _VALUES, max_size=12))
+def test_any_settings_give_the_same_in_yaml_and_json(read, dialect, document):
+    document = {dialect.marks[0]: "x", **document}
+
+    def outcome(name, text):
+        Path(name).write_text(text)
+        try:
+            return read(from_file=name).to_dict() | {"from_file": None}
+        except UsageError as error:
+            return type(error)
+
+    as_yaml = yaml.safe_dump(document, sort_keys=False)
+    assert outcome("a.yaml", as_yaml) == outcome("a.json", json.dumps(document))
+
+
+_SYNTAX = [
+    *"\n\n:-[]{},\"'#&*!|>?%@\t\0\x85",
+    ": ",
+    "  ",
+    "a",
+    "!!set",
+    "!!int ",
+    "<<",
+    "---",
+    "1e999",
+]
+
+
+@settings(max_examples=200, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(st.sampled_from(_SYNTAX), max_size=12), st.sampled_from(["a.yaml", "a.json", "a"]))
+def test_any_text_is_read_or_refused_by_name(read, pieces, name):
+    Path(name).write_text("base_model: " + "".join(pieces), encoding="utf-8")
+    try:
+        job = read(from_file=name)
+    except UsageError as error:
+        assert name in str(error)  # noqa: PT017
+    else:
+        assert job.framework == ("torch",)

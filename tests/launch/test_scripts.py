@@ -159,3 +159,30 @@ def test_any_text_is_read_or_refused(read, pieces):
     Path("job.sh").write_text("".join(pieces))
     with suppress(UsageError):
         assert "\0" not in str(read(from_file="job.sh").to_dict().values()).replace("\\x00", "\0")
+
+
+def test_only_the_first_part_of_a_heterogeneous_job_is_read(read, write):
+    lines = [
+        "#!/bin/sh",
+        "#SBATCH -N 2 -a 0-3",
+        "#SBATCH hetjob",
+        "#SBATCH -N 9",
+        "python train.py",
+    ]
+    job = read(from_file=write("job.sh", "\n".join(lines)))
+    assert (job.nodes, keys(job, "not_understood"), keys(job, "unknown")) == (2, ["hetjob"], [])
+
+
+_BARE = ["a", "${A}", "${E}", "${L[@]}", "${E:-p q}", "\\ ", "\\$", "'$A  b'", "''", " ", "=", "-"]
+_QUOTED = st.lists(st.sampled_from(["a", " ", "${A}", "${E}", '\\"', "\\n", "'", "#"]), max_size=3)
+_WORDS = st.lists(st.sampled_from(_BARE) | _QUOTED.map(lambda each: f'"{"".join(each)}"'))
+
+
+@pytest.mark.skipif(not shutil.which("bash"), reason="bash is the reference")
+@given(_WORDS.map("".join))
+def test_any_mixture_of_quotes_and_variables_is_split_as_by_bash(words):
+    setup = "A=' one  two '; E=; L=('a b' c); printf '%s\\0' start "
+    printed = subprocess.run(["bash", "-c", setup + words], capture_output=True, text=True).stdout
+    values = {"A": " one  two ", "E": "", "L": ["a b", "c"]}
+    (command,) = Parser(f"start {words}", "test", values.get).commands()
+    assert command.words == printed.split("\0")[:-1]

@@ -62,6 +62,8 @@ def _read_file(path: str, reading: Reading) -> None:
             raise UsageError(f"--from {path}: it has none of the keys of {kinds}")
         return
     text = documents.text_of(path)
+    if not text.strip():
+        raise UsageError(f"{path} is empty")
     if not name.endswith(_SCRIPT_SUFFIXES) and not text.startswith("#!"):
         document = None
         with suppress(UsageError):

@@ -56,7 +56,16 @@ _ACCELERATE_SWITCHES = (
     *("same_network", "enable_cpu_affinity", "downcast_bf16", "use_parallelism_config"),
     *("dynamo_use_fullgraph", "dynamo_use_dynamic", "dynamo_use_regional_compilation"),
 )
-_DEEPSPEED_SWITCHES = ("no_local_rank", "no_ssh", "no_ssh_check", "force_multi", "save_pid")
+_DEEPSPEED_SWITCHES = (
+    "no_local_rank",
+    "no_ssh",
+    "no_ssh_check",
+    "force_multi",
+    "save_pid",
+    "quiet",
+    "elastic_training",
+    "bind_cores_to_rank",
+)
 
 
 def _ranks(value: object) -> int | None:
@@ -82,7 +91,8 @@ DEEPSPEED_LAUNCHER = Dialect(
         **dict.fromkeys(("num_gpus", "num_accelerators"), ("ranks", count_or_auto)),
         "num_nodes": ("nodes", count_or_auto),
     },
-    r"master_.*|node_rank|launcher.*|module|no_python|" + "|".join(_DEEPSPEED_SWITCHES),
+    r"master_.*|node_rank|launcher.*|module|no_python|ssh_port|log_level|bind_core_list"
+    r"|enable_each_rank_log|" + "|".join(_DEEPSPEED_SWITCHES),
 )
 
 
@@ -93,9 +103,8 @@ def read_command(words: Words, source: str, reading: Reading) -> None:
         words = words[1:]
     if not words:
         return
-    if "=" in os.path.basename(words[0]) or words[0].startswith(
-        "-"
-    ):  # no program, and it may hold a secret
+    if "=" in os.path.basename(words[0]) or words[0].startswith("-"):
+        # It is no program, and it may hold a secret.
         if source == COMMAND:
             raise UsageError(f"the command: expected a program, not {name_only(words[0])}")
         return
@@ -246,8 +255,8 @@ def _read_accelerate(origin: Setting, words: Words, reading: Reading) -> None:
 
 
 def _read_deepspeed(origin: Setting, words: Words, reading: Reading) -> None:
-    switches = (*_ENTRY_SWITCHES, *_DEEPSPEED_SWITCHES, "elastic_training", "bind_cores_to_rank")
-    short = {"H": "hostfile", "i": "include", "e": "exclude"}
+    switches = (*_ENTRY_SWITCHES, *_DEEPSPEED_SWITCHES)
+    short = {"H": "hostfile", "i": "include", "e": "exclude", "q": "quiet"}
     flags, rest = launcher_flags(words, origin.source, switches, short, _is_entry)
     _takes_all_gpus(origin, reading)
     reading.learn("needs_gpus", True, origin)

@@ -206,6 +206,9 @@ def _follow_deepspeed(reading: Reading) -> None:
 
 def _read_deepspeed(settings: Settings, reading: Reading) -> None:
     apply(DEEPSPEED, _flattened(settings), reading)
+    dtype = reading.facts.get("torch_autocast")
+    if dtype and dtype.value != "fp32" and reading.get("has_torch_autocast"):
+        reading.facts["autocast"] = dtype
 
 
 def _find_named_datasets(reading: Reading) -> None:

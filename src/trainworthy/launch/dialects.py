@@ -125,7 +125,8 @@ _HYPERPARAMETERS = (
     r"|learning_rate|weight_decay|num_(train_)?epochs|max_(steps|grad_norm|samples|train_samples)"
     r"|(data_)?seed|run_name|tf32|local_rank|disable_tqdm|remove_unused_columns|group_by_length"
     r"|(sample_)?packing|load_best_model_at_end|metric_for_best_model|greater_is_better|beta"
-    r"|neftune_noise_alpha|(pad|eos)_token"
+    r"|neftune_noise_alpha|(pad|eos)_token|packing_strategy|(assistant|completion)_only_loss"
+    r"|shuffle_dataset|truncation_mode|use_rslora|use_bnb_nested_quant|average_tokens_across_devices"
 )
 # transformers' TrainingArguments
 _TRAINER: dict[str, tuple[str, Convert]] = {
@@ -182,6 +183,7 @@ TRANSFORMERS = Dialect(
         "load_in_8bit": ("quantize", when("8bit")),
         "load_in_4bit": ("quantize", when("4bit")),
         "use_liger": ("fused_loss", when(True)),
+        "loss_type": ("fused_loss", lambda name: name == "chunked_nll" or None),
         "activation_offloading": ("unmodelled", _offload),
     },
     _HYPERPARAMETERS,
@@ -310,18 +312,26 @@ DEEPSPEED = Dialect(
         "fp16.enabled": ("autocast", _unless_auto(when("fp16"))),
         "bfloat16.enabled": ("autocast", _unless_auto(when("bf16"))),
         "bf16.enabled": ("autocast", _unless_auto(when("bf16"))),
+        "torch_autocast.dtype": ("torch_autocast", _weights),
+        "torch_autocast.enabled": ("has_torch_autocast", _unless_auto(truth)),
+        "bf16.bf16_master_weights_and_grads": ("unmodelled", when("keeping no fp32 weights")),
+        "fp16.fp16_master_weights_and_grads": ("unmodelled", when("keeping no fp32 weights")),
+        "tensor_parallel.autotp_size": ("unmodelled", lambda size: _parallel(size or 1)),
         "optimizer.type": ("optimizer", _optimizer),
         "zero_optimization.stage": ("sharding", _zero_stage),
         "zero_optimization.cpu_offload": ("unmodelled", _offload),
+        "zero_optimization.cpu_offload_param": ("unmodelled", _offload),
         "zero_optimization.offload_optimizer.device": ("unmodelled", _offload),
         "zero_optimization.offload_param.device": ("unmodelled", _offload),
         "wandb.enabled": ("wandb", when("yes")),
     },
     r"(fp16|bf16|bfloat16|optimizer|scheduler|zero_optimization|wandb)\..*|gradient_clipping"
-    r"|steps_per_print|wall_clock_breakdown|zero_allow_untested_optimizer|prescale_gradients",
+    r"|steps_per_print|wall_clock_breakdown|zero_allow_untested_optimizer|prescale_gradients"
+    r"|(flops_profiler|tensorboard|csv_monitor|comms_logger|checkpoint|aio|torch_autocast)\..*"
+    r"|zero_force_ds_cpu_optimizer|communication_data_type|dump_state|memory_breakdown",
     marks=(
         *("zero_optimization", "train_micro_batch_size_per_gpu", "train_batch_size"),
-        *("bf16.enabled", "fp16.enabled"),
+        *("bf16.enabled", "fp16.enabled", "torch_autocast.enabled"),
     ),
 )
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from trainworthy.errors import UsageError
 from trainworthy.launch.reading import Setting, Settings, name_only
-from trainworthy.textfile import UnreadableFileError, read_text
+from trainworthy.textfile import UnreadableFileError, is_deeper_than, read_text
 from trainworthy.units import KIB
 
 SUFFIXES = (".yaml", ".yml", ".json")
@@ -35,6 +35,8 @@ def text_of(path: str, limit_bytes: int = MOST_BYTES) -> str:
 
 def load(path: str, limit_bytes: int = MOST_BYTES) -> dict[Any, Any]:
     text = text_of(path, limit_bytes)
+    if not text.strip():
+        raise UsageError(f"{path} is empty")
     document = parse_json(text, path) if path.lower().endswith(".json") else parse_yaml(text, path)
     if not isinstance(document, dict):
         raise UsageError(f"{path} " + ("is empty" if document is None else "holds no keys"))
@@ -60,11 +62,7 @@ def parse_json(text: str, source: str) -> Any:
         raise UsageError(f"{source} holds a number that is too long") from None
     except RecursionError:
         raise UsageError(f"{source} is nested more than {MOST_DEPTH} deep") from None
-    level = [document]
-    for _ in range(MOST_DEPTH + 1):
-        inner = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [item for each in inner if not _is_scalar(each) for item in each]
-    if level:
+    if is_deeper_than(MOST_DEPTH, document):
         raise UsageError(f"{source} is nested more than {MOST_DEPTH} deep")
     return document
 
@@ -86,10 +84,6 @@ def parse_yaml(text: str, source: str) -> Any:
         raise
     except (ValueError, LookupError, AttributeError, OverflowError):  # of a scalar's constructor
         raise UsageError(f"{source}: not valid YAML: an impossible date or number") from None
-
-
-def _is_scalar(value: object) -> bool:
-    return value is None or isinstance(value, str | int | float)
 
 
 def _refuse_excess(text: str, source: str) -> None:

@@ -9,17 +9,22 @@ from collections.abc import Callable, Sequence
 
 from trainworthy.errors import UsageError
 from trainworthy.launch.flags import launcher_flags
-from trainworthy.launch.reading import Reading, Settings
+from trainworthy.launch.reading import Reading, Setting, Settings
 from trainworthy.launch.table import Dialect, apply, count, fewest
 
-_SWITCHES = (
+_SWITCHES = (  # those that take no value, or one only after an equals sign
     *("exclusive", "overlap", "label", "unbuffered", "pty", "verbose", "quiet", "requeue", "exact"),
     *("no_requeue", "kill_on_bad_exit", "overcommit", "oversubscribe", "contiguous", "parsable"),
-    *("preserve_env", "hold", "no_kill", "-l", "-u", "-v", "-K", "-Q", "-O", "-s", "-E", "-k"),
+    *("preserve_env", "hold", "no_kill", "bcast", "compress", "disable_status", "immediate"),
+    *("nice", "propagate", "quit_on_interrupt", "reboot", "resv_ports", "send_libs", "spread_job"),
+    *("test_only", "use_min_nodes", "x11", "get_user_env", "ignore_pbs"),
+    *(f"-{letter}" for letter in "luvKQOsEkHIX"),
 )
 _SHORT = {"N": "nodes", "n": "ntasks", "G": "gpus", "c": "cpus_per_task", "D": "chdir"}
 _SHORT |= {"J": "job_name", "p": "partition", "t": "time", "o": "output", "e": "error"}
 _SHORT |= {"A": "account", "q": "qos", "C": "constraint", "w": "nodelist", "x": "exclude"}
+_SHORT |= {"a": "array", "b": "begin", "d": "dependency", "m": "distribution", "M": "clusters"}
+_SHORT |= {"i": "input", "L": "licenses"}
 _VARIABLES = {
     "nodes": ("SLURM_NNODES", "SLURM_JOB_NUM_NODES"),
     "gpus": ("SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE"),
@@ -49,6 +54,7 @@ SLURM = Dialect(
         "gpus_per_node": ("gpus", _typed_count),
         "gpus": ("all_gpus", _typed_count),
         "gpus_per_task": ("task_gpus", _typed_count),
+        "ntasks_per_gpu": ("gpu_tasks", count),
         "ntasks": ("all_tasks", count),
         "ntasks_per_node": ("node_tasks", count),
         "tasks_per_node": ("node_tasks", count),
@@ -57,7 +63,10 @@ SLURM = Dialect(
         "chdir": ("chdir", str),
     },
     irrelevant=r"partition|time.*|out.*|err.*|account|qos|constraint|nodelist|exclude|mail_.*|mem.*"
-    r"|wait.*|jobid|signal|open_mode|cpu_bind|hint|mpi|comment|wrap|" + "|".join(_SWITCHES),
+    r"|wait.*|-W|jobid|signal|open_mode|hint|mpi|comment|wrap|array|begin|deadline|dependency|input"
+    r"|(cpu|gpu|accel)_(bind|freq)|cpus_per_gpu|mincpus|threads_per_core|gres_flags|distribution"
+    r"|clusters|licenses|reservation|prefer|priority|switches|tmp|wckey|kill_on_invalid_dep|"
+    + "|".join(_SWITCHES),
 )
 
 
@@ -80,6 +89,9 @@ def allocate(flags: Settings, reading: Reading) -> None:
         reading.learn("gpus", -(-total.value // nodes), total)
     elif "gpus_per_task" in flags and (each := reading.facts.get("task_gpus")):
         reading.learn("gpus", each.value * (tasks_per_node(reading) or 1), each)
+    per_gpu, gpus = reading.facts.pop("gpu_tasks", None), reading.get("gpus")
+    if per_gpu and gpus:
+        reading.learn("node_tasks", per_gpu.value * gpus, per_gpu)
     if folder := reading.facts.pop("chdir", None):
         reading.folder = reading.path(folder.value)
     if tasks := reading.get("node_tasks"):
@@ -99,6 +111,11 @@ def read_directives(text: str, source: str, reading: Reading) -> None:
     flags: Settings = {}
     for number, line in enumerate(map(str.strip, text.split("\n")), 1):
         if line and not line.startswith("#"):  # sbatch reads no further either
+            break
+        if re.match(r"#SBATCH\s+hetjob\b", line):  # the script itself runs in the first component
+            reading.doubt(
+                Setting(None, f"{source}:{number}", "hetjob"), "only its first part is read"
+            )
             break
         if re.match(r"#SBATCH\s", line):
             try:

@@ -51,11 +51,10 @@ def apply(dialect: Dialect, settings: Settings, reading: Reading) -> None:
     for name, setting in settings.items():
         if name == UNKNOWN:
             reading.doubt(setting, "these arguments need a shell")
+        elif re.fullmatch(dialect.irrelevant, name):
+            reading.irrelevant.append((setting.source, setting.key))
         else:
-            is_known = re.fullmatch(dialect.irrelevant, name)
-            (reading.irrelevant if is_known else reading.unknown).append(
-                (setting.source, setting.key)
-            )
+            reading.unknown.append((setting.source, setting.key))
 
 
 def truth(value: object) -> bool:
