@@ -1,4 +1,5 @@
 import subprocess
+import sys
 
 from trainworthy import fixes
 
@@ -15,3 +16,10 @@ def test_an_environment_without_pip(tmp_path, monkeypatch):
     assert fixes.pip_install("py", "a", installed=()) == "py -m ensurepip && py -m pip install a"
     (tmp_path / "uv").touch(mode=0o755)
     assert fixes.pip_install("py", "a", installed=()) == "uv pip install --python py a"
+
+
+def test_the_jobs_own_interpreter_knows_that_it_has_no_pip(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setitem(sys.modules, "pip", None)
+    assert "ensurepip" in fixes.pip_install(sys.executable, "a")
+    assert "ensurepip" not in fixes.pip_install("another", "a")

@@ -1,3 +1,5 @@
+import json
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 import trainworthy
 from trainworthy import values
 from trainworthy.errors import UsageError
-from trainworthy.job import Job
+from trainworthy.job import OPTIONS, Job
 from trainworthy.options import config_options, make_job, parse_options
 from trainworthy.units import format_size, parse_size
 
@@ -88,11 +90,17 @@ def test_paths_are_relative_to_a_config_file_further_up(tmp_path, monkeypatch):
         ("select = [1]", "select: expected text"),
         ("\ndtype = bf16", "line 2"),
         ("a = " + "[" * 5000, "nested too deeply"),
+        ("a" + ".a" * 100_000 + " = 1", "nested too deeply"),
+        ("# " + "x" * 2**20, "over the limit of 1 MiB"),
+        ("dtype = \u201cbf16\u201d", "curly quotes"),
+        ('dtype\xa0= "bf16"', "no-break space"),
+        ('model = "C:\\Users\\me"', "in single quotes"),
+        ("min-ram = 64g\n", "text needs quotes"),
     ],
     ids=lambda value: value[:20],
 )
 def test_a_wrong_config_file_names_the_cause(text, words):
-    Path("trainworthy.toml").write_text(text)
+    Path("trainworthy.toml").write_text(text, encoding="utf-8")
     with pytest.raises(UsageError, match=f"trainworthy.toml.*{words}"):
         config_options()
 
@@ -100,3 +108,38 @@ def test_a_wrong_config_file_names_the_cause(text, words):
 def test_an_unknown_keyword_suggests_the_nearest():
     with pytest.raises(TypeError, match="did you mean min_ram"):
         trainworthy.preflight(minram=1)
+
+
+_UNITS = {"": 1, "B": 1, "kB": 1000, "MB": 10**6, "gb": 10**9, "k": 1024, "Mi": 2**20, "TiB": 2**40}
+_SCALARS = st.booleans() | st.integers() | st.floats() | st.text(max_size=8)
+_SCALARS |= st.sampled_from(["bf16", "cuda:0", "2g", "torch", "a,b", "~nobody-here/x"])
+
+
+@given(st.integers(0, 10**6), st.sampled_from(["", " "]), st.sampled_from(sorted(_UNITS)))
+def test_a_whole_size_is_exact(number, gap, unit):
+    assert parse_size(f"{number}{gap}{unit}") == number * _UNITS[unit]
+
+
+@given(st.sampled_from(sorted(OPTIONS)), _SCALARS | st.lists(_SCALARS, max_size=2))
+def test_any_value_is_refused_or_reaches_a_worker_unchanged(name, value):
+    with suppress(UsageError):
+        job = Job(**parse_options({name: value}))
+        assert Job.from_dict(*json.loads(json.dumps(job.packed()))).to_dict() == job.to_dict()
+
+
+_TOML = [*"\n\n[]{}=.,\"'#\\\r\0", "tool", "trainworthy", "1", "true", "1979-05-27", " = "]
+
+
+@given(st.lists(st.sampled_from([*_TOML, "model", "gpus"])))
+def test_any_config_file_is_read_or_refused(pieces):
+    Path("trainworthy.toml").write_text("".join(pieces))
+    with suppress(UsageError):
+        assert config_options().keys() <= {"model", "gpus"}
+
+
+def test_a_removed_working_directory_is_a_wrong_call(monkeypatch):
+    Path("gone").mkdir()
+    monkeypatch.chdir("gone")
+    Path.cwd().rmdir()
+    with pytest.raises(UsageError, match="working directory"):
+        trainworthy.preflight()

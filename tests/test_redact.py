@@ -1,4 +1,8 @@
+from urllib.parse import quote
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from support.running import run_cli, write_plugin
 from trainworthy.redact import Redactor
@@ -66,3 +70,19 @@ def test_no_secret_reaches_the_terminal_or_the_report():
         assert secret not in everything
     assert '"MY_API_KEY": null' in done.stdout
     assert '"OMP_NUM_THREADS": "1"' in done.stdout
+
+
+_SECRETS = st.text("abXY09 /@:%+'\\é", min_size=6).map("s{}3".format)
+
+
+@given(_SECRETS, st.text(), st.text())
+def test_a_known_secret_is_masked_in_any_text_and_spelling(secret, before, after):
+    redactor = Redactor({"MY_TOKEN": secret})
+    for spelling in (secret, repr(secret)[1:-1], quote(secret, safe="")):
+        assert spelling not in redactor.text(before + spelling + after)
+
+
+@given(_SECRETS)
+def test_a_login_in_a_url_is_masked_though_no_variable_holds_it(password):
+    url = f"https://me:{quote(password, safe='')}@example.com/simple"
+    assert Redactor({}).text(f"see {url}.") == "see https://***@example.com/simple."

@@ -1,9 +1,12 @@
 import gzip
 import json
 import random
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from support.reports import result, sample_content, sample_report
 from trainworthy import Report, UsageError
@@ -158,3 +161,25 @@ def test_an_oversized_file_is_refused(size):
         file.truncate(size)
     with pytest.raises(UsageError, match="too large"):
         Report.load("huge.json")
+
+
+@settings(max_examples=50)
+@given(
+    st.text(max_size=40), st.text(st.characters(min_codepoint=32, max_codepoint=126), max_size=20)
+)
+def test_any_summary_comes_back_from_behind_any_prefix(summary, prefix):
+    report = sample_report(results=[result(summary=summary)])
+    assert load("".join(f"{prefix}{line}\n" for line in marked_text(report).split("\n"))) == report
+
+
+@settings(max_examples=50)
+@given(
+    st.sampled_from([PLAIN, json.dumps(sample_content())]),
+    st.floats(0, 1),
+    st.binary(max_size=8),
+    st.integers(0, 40),
+)
+def test_any_damage_gives_a_report_or_our_own_error(log, where, noise, lost):
+    at = int(where * len(log))
+    with suppress(UsageError):
+        assert load(log[:at].encode() + noise + log[at + lost :].encode()).schema_version == 1

@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from pathlib import Path
 from typing import Any
 
 from trainworthy.errors import UsageError
 from trainworthy.textfile import UnreadableFileError, read_text
+from trainworthy.units import MIB
+
+_MOST_BYTES = MIB
+_DEEP_KEY = r"""(?:\. *[\w"'-]+ *){100}"""  # tomllib takes quadratic time over a dotted key
+_SLIPS = {  # what a word processor, a web page or Windows puts on a line, and the cure
+    "[\u2018\u2019\u201c\u201d]": "it has curly quotes, so type straight ones",
+    "\xa0": "it has a no-break space, so type a plain one",
+    r'"[^"]*\\': "put a path that has backslashes in single quotes",
+    r"^\s*[\w-]+\s*=\s*[\w./~-]+\s*$": "text needs quotes, and true and false are lowercase",
+}
 
 
 def find_config(folder: Path) -> Path | None:
@@ -32,7 +43,9 @@ def read_config(path: Path) -> dict[str, Any]:
     document = _parse(path)
     table = _our_table(document)
     if table is None:
-        return {} if path.name == "pyproject.toml" else document
+        if path.name == "pyproject.toml":
+            raise UsageError(f"{path} has no [tool.trainworthy] table")
+        return document
     if not isinstance(table, dict):
         raise UsageError(f"{path}: tool.trainworthy must be a table")
     return table
@@ -40,7 +53,9 @@ def read_config(path: Path) -> dict[str, Any]:
 
 def _mentions_us(path: Path) -> bool:
     text = read_text(path)
-    return "tool.trainworthy" in text or ("[tool]" in text and "trainworthy" in text)
+    if "trainworthy" not in text:
+        return False
+    return "[tool]" in text or bool(re.search(r"""tool *\. *["']?trainworthy""", text))
 
 
 def _our_table(document: dict[str, Any]) -> Any:
@@ -55,10 +70,20 @@ def _parse(path: Path) -> dict[str, Any]:
         import tomli as tomllib
 
     try:
-        return tomllib.loads(read_text(path))
+        text = read_text(path, _MOST_BYTES)
     except UnreadableFileError as error:
         raise UsageError(str(error)) from None
+    if re.search(_DEEP_KEY, text):
+        raise UsageError(f"{path} is nested too deeply")
+    try:
+        return tomllib.loads(text)
     except RecursionError:
         raise UsageError(f"{path} is nested too deeply") from None
     except ValueError as error:
-        raise UsageError(f"{path} is not valid TOML: {error}") from None
+        raise UsageError(f"{path} is not valid TOML: {error}{_hint(text, error)}") from None
+
+
+def _hint(text: str, error: ValueError) -> str:
+    place = re.search(r"at line (\d+)", str(error))
+    line = text.split("\n")[int(place[1]) - 1 if place else -1][:1000]
+    return next((f"; {cure}" for slip, cure in _SLIPS.items() if re.search(slip, line)), "")

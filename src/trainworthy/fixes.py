@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import sys
 from collections.abc import Container
 from pathlib import Path
 
@@ -19,20 +20,27 @@ def command(*words: object) -> str:
 
 
 def pip_install(
-    python: Path | str, *arguments: object, installed: Container[str] = ("pip",)
+    python: Path | str, *arguments: object, installed: Container[str] | None = None
 ) -> str:
     """The command that installs into the job's interpreter, whichever `pip` is on the PATH.
 
-    Pass the names of its packages as `installed`: an environment that uv made has no pip.
+    An environment that uv made has no pip. The job's own interpreter can see that; from another,
+    pass the names of the job's packages as `installed`.
     """
     with_pip = command(python, "-m", "pip", "install", *arguments)
-    if "pip" in installed:
+    if _has_pip(python) if installed is None else "pip" in installed:
         return with_pip
     from shutil import which
 
     if which("uv"):
         return command("uv", "pip", "install", "--python", python, *arguments)
     return f"{command(python, '-m', 'ensurepip')} && {with_pip}"
+
+
+def _has_pip(python: Path | str) -> bool:
+    from importlib.util import find_spec
+
+    return Path(python) != Path(sys.executable) or find_spec("pip") is not None
 
 
 def reinstall_arguments(project: str, version: str | None) -> list[str]:

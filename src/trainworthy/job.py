@@ -77,7 +77,7 @@ class Job:
     python: Path = _option(
         values.path,
         "PATH",
-        "the job's interpreter (default: that of the active environment)",
+        "the job's interpreter (default: the active environment's, else trainworthy's own)",
         default=Path(sys.executable),
     )
     script: Path | None = _option(
@@ -103,14 +103,14 @@ class Job:
     requirements: tuple[Path, ...] = _option(
         values.path,
         "FILE",
-        "pins to hold the environment to",
+        "a requirements file that its packages must meet",
         many=True,
         checked_by=("packages.requirements",),
     )
     framework: tuple[str, ...] = _option(
         values.one_of("torch", "jax"),
         "NAME",
-        "torch or jax; by default what the job implies, else each one installed",
+        "torch or jax (default: what the job implies, else each one installed)",
         many=True,
         checked_by=("torch", "jax"),
     )
@@ -128,7 +128,7 @@ class Job:
     output_dir: Path = _option(
         values.path,
         "DIR",
-        "where the job will write (default: the working directory)",
+        "the folder that it will write to (default: the working directory)",
         default=Path(),
         checked_by=("machine.disk",),
     )
@@ -167,7 +167,7 @@ class Job:
     dtype: str | None = _option(
         values.dtype,
         "T",
-        "fp32, bf16, fp16, bf16-mixed or fp16-mixed",
+        "fp32, bf16 or fp16 weights; or bf16-mixed or fp16-mixed, for fp32 weights with autocast",
         checked_by=("torch.dtype", "jax.dtype", "fit.memory", "speed.trial"),
         section=_STEP,
     )
@@ -181,7 +181,7 @@ class Job:
     batch_size: int | None = _count("rows in a batch, per device", section=_STEP)
     seq_len: int | None = _count("tokens in a row", section=_STEP)
     grad_accum: int | None = _count("batches in an optimizer step", section=_STEP)
-    loader_workers: int | None = _count("data loader processes, per device", 0, section=_STEP)
+    loader_workers: int | None = _count("loader workers, per device", 0, section=_STEP)
     optimizer: str = _option(
         values.one_of("adamw", "adamw-fused", "adamw-8bit", "sgd", "adafactor", "muon"),
         "O",
@@ -189,16 +189,19 @@ class Job:
         default="adamw",
         section=_STEP,
     )
-    gradient_checkpointing: bool = _switch("recompute activations", section=_STEP)
-    lora_rank: int | None = _count("train LoRA adapters of this rank", section=_STEP)
+    gradient_checkpointing: bool = _switch("it recomputes activations", section=_STEP)
+    lora_rank: int | None = _count("it trains LoRA adapters of this rank", section=_STEP)
     sharding: str | None = _option(
         values.one_of("ddp", "zero1", "zero2", "fsdp"),
         "S",
-        "ddp, zero1, zero2 or fsdp",
+        "how it is split among GPUs: ddp, zero1, zero2 or fsdp",
         section=_STEP,
     )
     quantize: str | None = _option(
-        values.one_of("4bit", "8bit"), "Q", "a 4bit or 8bit base model", section=_STEP
+        values.one_of("4bit", "8bit"),
+        "Q",
+        "its base model is loaded in 4bit or 8bit",
+        section=_STEP,
     )
     fused_loss: bool = _switch("its loss never holds all logits", section=_STEP)
     compile: bool = _switch("it uses torch.compile", section=_STEP)
@@ -214,16 +217,24 @@ class Job:
         values.size, "SIZE", "usable RAM, such as 64g", section=_NEEDS, checked_by=("machine.ram",)
     )
     min_shm: int | None = _option(
-        values.size, "SIZE", "free shared memory", section=_NEEDS, checked_by=("machine.shm",)
+        values.size,
+        "SIZE",
+        "free shared memory (/dev/shm)",
+        section=_NEEDS,
+        checked_by=("machine.shm",),
     )
     min_gpu_memory: int | None = _option(
-        values.size, "SIZE", "free memory on each GPU", section=_NEEDS, checked_by=("gpu.memory",)
+        values.size,
+        "SIZE",
+        "free GPU memory, on each GPU",
+        section=_NEEDS,
+        checked_by=("gpu.memory",),
     )
 
     target_gpu: str | None = _option(
         values.text,
         "NAME",
-        "the GPU to plan for, present or not",
+        "the GPU to plan for, present or not, such as L4 or a100-40gb",
         section="the target",
         command="fit",
     )
@@ -242,9 +253,15 @@ class Job:
     )
 
     quick: bool = _switch("only checks that import no framework", section=_RUN)
-    full: bool = _switch("add the slow checks", section=_RUN)
+    full: bool = _switch(
+        "add the slow checks: speed, compilation, file hashes, every ML package", section=_RUN
+    )
     select: tuple[str, ...] = _option(
-        values.check_name, "IDS", "run only these ids or groups", many=True, section=_RUN
+        values.check_name,
+        "IDS",
+        "run only these ids or groups, such as torch,machine.disk",
+        many=True,
+        section=_RUN,
     )
     ignore: tuple[str, ...] = _option(
         values.check_name, "IDS", "leave out these ids or groups", many=True, section=_RUN
@@ -252,12 +269,16 @@ class Job:
     require: tuple[str, ...] = _option(
         values.check_name,
         "IDS",
-        "these must run, and their warnings are failures",
+        "these ids or groups must run, and their warnings are failures",
         many=True,
         section=_RUN,
     )
     plugin: tuple[str, ...] = _option(
-        values.location, "FILE|MODULE", "more checks", many=True, section=_RUN
+        values.location,
+        "FILE|MODULE",
+        "more checks, from a file or a module",
+        many=True,
+        section=_RUN,
     )
     timeout: float = _option(
         values.seconds,
@@ -268,16 +289,16 @@ class Job:
     )
     strict: bool = _switch("warnings count as failures", section=_RUN)
     network: bool = _switch(
-        "allow the network checks; without it nothing leaves the machine",
+        "allow the network checks and small files from the Hub; else nothing leaves the machine",
         section=_RUN,
         checked_by=("network",),
     )
     cluster: bool = _switch("check all ranks of a launch", section=_RUN, checked_by=("cluster",))
     processes: int | None = _count(
-        "with --cluster and no launcher, local ranks to start", section=_RUN
+        "with --cluster and no launcher: how many ranks to start on this machine", section=_RUN
     )
     keep_artifact: bool = _switch(
-        "leave the test file in the output folder", section="output", is_flag_only=True
+        "leave the file of the write test in the output folder", section="output", is_flag_only=True
     )
 
     # What its launch command adds to the environment. No option: the values may be secrets.

@@ -42,7 +42,10 @@ def parse_keywords(keywords: Mapping[str, object]) -> Options:
 
 def config_options(path: Path | None = None) -> Options:
     """Of this config file, or else the nearest. Its paths are relative to the file."""
-    folder = Path.cwd()
+    try:
+        folder = Path.cwd()
+    except FileNotFoundError:
+        raise UsageError("the working directory has been removed; cd to one that exists") from None
     path = path or find_config(folder)
     if path is None:
         return {}

@@ -8,7 +8,7 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterator, ValuesView
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import fields
 from pathlib import Path
@@ -18,7 +18,7 @@ from trainworthy.errors import UsageError
 from trainworthy.outcome import Status
 from trainworthy.render.markers import BEGIN, END, count_values
 from trainworthy.report import SCHEMA_VERSION, Report, Result, Verdict
-from trainworthy.textfile import encoding_of
+from trainworthy.textfile import encoding_of, impostor, is_deeper_than, open_input
 from trainworthy.units import GIB, KIB, MIB, format_size
 
 if TYPE_CHECKING:
@@ -92,7 +92,7 @@ def _content(path: Path | None) -> Iterator[bytes | mmap]:
     from mmap import ACCESS_READ, mmap
 
     with ExitStack() as stack:
-        file = stack.enter_context(path.open("rb")) if path else sys.stdin.buffer
+        file = stack.enter_context(open_input(path)) if path else sys.stdin.buffer
         size = os.fstat(file.fileno()).st_size if path else 0
         if size > LARGEST_LOG_BYTES:
             raise _too_large(LARGEST_LOG_BYTES)
@@ -134,12 +134,13 @@ def _find_report(content: bytes | mmap, warn: Callable[[str], None]) -> Report:
     opening = content[: 4 * KIB].decode(encoding, "ignore").lstrip()
     if not opening and len(content) <= 4 * KIB:
         raise ValueError("it is empty")
-    fault = ValueError(f"it is neither a report's JSON nor a log with a {BEGIN} line")
+    kind = impostor(opening) or f"neither a report's JSON nor a log with a {BEGIN} line"
+    fault = ValueError(f"it is {kind}")
     if len(content) > LARGEST_REPORT_BYTES:
         limit = format_size(LARGEST_REPORT_BYTES)
         fault = ValueError(f"it is too large for a report (over {limit}), and has no {BEGIN} line")
         return _last_whole_report(content, warn, fault)
-    text = content[:].decode(encoding, "replace")
+    text = content[:].decode(encoding, "replace").rstrip("\0\x1a")
     starts = [found.start() for found in re.finditer(r'\{\s*"schema_version"', text)]
     attempts = [(text, True)] if opening.startswith("{") else []
     if starts and BEGIN not in text:  # what `--json -` printed, among other output
@@ -220,11 +221,7 @@ def _parse(text: str, is_whole: bool = True) -> object:
         raise ValueError(f"its JSON is broken at line {error.lineno} ({error.msg})") from None
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
-    level = [content]
-    for _ in range(_DEEPEST):
-        nests = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [item for nest in nests if isinstance(nest, list | ValuesView) for item in nest]
-    if level:
+    if is_deeper_than(_DEEPEST, content):
         raise ValueError("it is nested too deeply")
     return content
 

@@ -31,6 +31,11 @@ def format_size(size_bytes: float) -> str:
     return f"{value:,.1f} PiB"
 
 
+def figure(value: float) -> str:
+    """At least three significant digits: `0.0123`, `12.3`, `12,345`."""
+    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:.3g}"
+
+
 def plural(count: float, noun: str, nouns: str | None = None) -> str:
     """`1 CPU`, `2 CPUs`, `1,024 rows`."""
     number = f"{count:,}" if isinstance(count, int) else f"{count:g}"

@@ -118,3 +118,10 @@ def test_manifest(content, status, commit):
     run = run_check(*CPU, "--manifest", "kit.json")
     assert run.result("packages.manifest")["status"] == status
     assert (run.exit_code, run.report["facts"]["built_from_commit"]) == (0, commit)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+@pytest.mark.parametrize(("redirection", "exit_code"), [(">&- <&-", 0), (">/dev/full", 2)])
+def test_output_that_is_closed_or_full_gives_no_traceback(redirection, exit_code):
+    done = run_cli("--select", "machine.cpu", prefix=["sh", "-c", f'exec "$@" {redirection}', "sh"])
+    assert (done.returncode, len(done.stderr.splitlines())) == (exit_code, int(exit_code == 2))

@@ -15,7 +15,7 @@ from trainworthy.render.screen import open_screen
 def add_arguments(parser: Parser) -> None:
     parser.usage = "%(prog)s ID [OPTIONS]"
     parser.add_argument("id", metavar="ID", help="a check's id, or a group")
-    parser.add_job_options(["python", "plugin"])
+    parser.add_job_options(["python", "plugin"], has_sections=False)
 
 
 def run(arguments: Namespace) -> int:

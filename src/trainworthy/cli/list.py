@@ -15,7 +15,7 @@ from trainworthy.report import EXIT_CODES
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.add_job_options(["python", "plugin"])
+    parser.add_job_options(["python", "plugin"], has_sections=False)
 
 
 def run(arguments: Namespace) -> int:

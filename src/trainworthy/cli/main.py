@@ -15,18 +15,22 @@ EXIT_USAGE, EXIT_INTERRUPTED = 2, 130
 
 # Each is a module here with `add_arguments(parser)` and `run(arguments) -> exit code`.
 COMMANDS = {
-    "check": "say whether a job will run here (the default)",
-    "run": "check a launch command, then run it if it is ready",
-    "fit": "predict a job's peak memory, without loading a weight",
-    "trial": "time a few real training steps",
+    "check": "prove that a job will run here, be right and fit",
+    "run": "check the job of a launch command, then start it if it is ready",
+    "fit": "predict a job's peak memory, before any weight is loaded",
+    "trial": "take a few real training steps: speed, memory, time to finish",
     "show": "show a saved report, or one inside a log",
     "diff": "say what differs between two reports",
     "list": "list every check",
     "explain": "say what a check does, and why",
 }
+_DEFAULT = "The default is `check`, whose options follow. Each command has its own --help."
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:  # closed, as some daemons and schedulers leave them
+            setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115
     try:
         return _run(list(sys.argv[1:] if argv is None else argv))
     except UsageError as error:
@@ -54,7 +58,7 @@ def _run(words: list[str]) -> int:
         name = "check"
         commands = "".join(f"\n  {each:<10}{about}" for each, about in COMMANDS.items())
         about = (trainworthy.__doc__ or "").partition("\n")[0]
-        parser = Parser("trainworthy [COMMAND]", f"{about}\n\ncommands:{commands}")
+        parser = Parser("trainworthy [COMMAND]", f"{about}\n\ncommands:{commands}\n\n{_DEFAULT}")
         version = f"trainworthy {trainworthy.__version__}"
         parser.add_argument("--version", action="version", version=version)
     command = import_module(f"trainworthy.cli.{name}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,7 +20,7 @@ class Parser(argparse.ArgumentParser):
             usage=f"%(prog)s {usage}",
             description=description,
             allow_abbrev=False,
-            formatter_class=argparse.RawDescriptionHelpFormatter,
+            formatter_class=partial(argparse.RawDescriptionHelpFormatter, max_help_position=28),
         )
         self._sections: dict[str, Any] = {}
         self._takes_command = False
@@ -32,21 +33,22 @@ class Parser(argparse.ArgumentParser):
             self._sections[title] = self.add_argument_group(title)
         return self._sections[title]
 
-    def add_job_options(self, names: Iterable[str]) -> None:
+    def add_job_options(self, names: Iterable[str], has_sections: bool = True) -> None:
         for name in names:
             option = OPTIONS[name]
             how: dict[str, Any] = {"action": "store_true"}
             if option.metavar:
                 how = {"action": "append" if option.many else "store", "metavar": option.metavar}
             about = option.help + (" (repeatable)" if option.many else "")
-            self.section(option.section).add_argument(
+            (self.section(option.section) if has_sections else self).add_argument(
                 flag_of(name), dest=name, default=None, help=about, **how
             )
         self.add_argument(
             "--config",
             type=Path,
             metavar="FILE",
-            help="default: the nearest trainworthy.toml, or pyproject.toml with [tool.trainworthy]",
+            help="a file of these options (default: the nearest trainworthy.toml, or pyproject.toml"
+            " with [tool.trainworthy])",
         )
 
     def add_launch_command(self) -> None:
@@ -78,7 +80,9 @@ def without_value(word: str) -> str:
 
 
 def options_of(command: str) -> list[str]:
-    return [name for name, option in OPTIONS.items() if option.command in (None, command)]
+    """Its own come first."""
+    own = [name for name, option in OPTIONS.items() if option.command == command]
+    return [*own, *(name for name, option in OPTIONS.items() if option.command is None)]
 
 
 def job_from(arguments: argparse.Namespace) -> Job:

@@ -7,6 +7,7 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
+from trainworthy.cli.main import complain
 from trainworthy.cli.parser import Parser
 from trainworthy.redact import Redactor
 from trainworthy.render.html import report_page
@@ -26,9 +27,14 @@ def add_arguments(parser: Parser) -> None:
         "file", metavar="FILE", help="a report, or a log of a --markers run; - is standard input"
     )
     parser.add_argument(
-        "--format", choices=["terminal", *_DOCUMENTS], default="terminal", help="default: terminal"
+        "--format",
+        choices=["terminal", *_DOCUMENTS],
+        default="terminal",
+        metavar="FORMAT",
+        help="terminal (default), markdown, html or json",
     )
     parser.add_argument("-v", "--verbose", action="store_true", help="show every check")
+    parser.epilog = "exit codes: 0 whatever the verdict, 2 wrong call"
 
 
 def run(arguments: Namespace) -> int:
@@ -45,10 +51,5 @@ def run(arguments: Namespace) -> int:
 
 def open_report(file: str) -> Report:
     """Cleared of secrets once more: it may have been edited, or made where fewer were known."""
-    redactor = Redactor(os.environ)
-
-    def warn(words: str) -> None:
-        print(f"trainworthy: {printable(redactor.text(words))}", file=sys.stderr)
-
     path = None if file == "-" else Path(os.path.expanduser(file))
-    return redactor.report(read_report(path, warn))
+    return Redactor(os.environ).report(read_report(path, complain))

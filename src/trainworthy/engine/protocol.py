@@ -26,10 +26,10 @@ def decode(line: bytes) -> Message | None:
     if not line.startswith(MARK):
         return None
     try:
-        message: Message = json.loads(line[len(MARK) :])
-    except ValueError:  # the worker died while it wrote
+        message = json.loads(line[len(MARK) :])
+    except (ValueError, RecursionError):  # the worker died while it wrote
         return None
-    return message
+    return message if isinstance(message, dict) and "kind" in message else None
 
 
 def strict_json(value: Any, parents: tuple[int, ...] = ()) -> Any:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import TextIO
 
+from trainworthy.errors import UsageError
 from trainworthy.render.text import Line, plain
 
 
@@ -16,7 +18,8 @@ class Screen:
         self._stream = stream
         self.width: int | None = None
         if stream.isatty():
-            self.width = os.get_terminal_size(stream.fileno()).columns or 80
+            with suppress(OSError):  # Windows takes NUL for a terminal
+                self.width = os.get_terminal_size(stream.fileno()).columns or 80
 
     def print(self, lines: Iterable[Line]) -> None:
         self.write("".join(plain(line).rstrip() + "\n" for line in lines))
@@ -27,8 +30,10 @@ class Screen:
         try:
             self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
             self._stream.flush()
-        except BrokenPipeError:
+        except OSError as error:
             os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+            if not isinstance(error, BrokenPipeError):
+                raise UsageError(f"cannot write the output: {error.strerror}") from None
 
     def status(self, words: str, share: float | None = None) -> None:
         """Say what is going on now, until the next call. `share` is how much of it is done."""
