@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import json
 import math
 import os
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 
 from trainworthy.facts.weight_files import (
     DamagedFileError,
+    EditedFileError,
     Files,
     Tensor,
     check_pickle,
@@ -67,6 +69,30 @@ class Match(NamedTuple):
 
 def read_json(files: Files, name: str) -> dict[str, Any] | None:
     """A JSON object, however it was saved. None if there is no such file."""
+    raw = read_small(files, name)
+    if raw is None:
+        return None
+    try:
+        found = json.loads(raw.decode(encoding_of(raw[:4]), errors="replace"))
+    except json.JSONDecodeError as error:
+        raise _not_json(name, error) from None
+    except (ValueError, RecursionError):
+        raise DamagedFileError(name, "is nested too deeply, or holds too long a number") from None
+    if not isinstance(found, dict):
+        raise DamagedFileError(name, "does not hold a JSON object")
+    return found
+
+
+def read_json_strictly(files: Files, name: str) -> dict[str, Any] | None:
+    """As transformers reads it."""
+    found = read_json(files, name)
+    if found is not None and (error := encoding_error(files, name)):
+        raise error
+    return found
+
+
+def read_small(files: Files, name: str) -> bytes | None:
+    """All of a file that holds no weights. None if there is no such file."""
     size = files.size(name)
     if size is None:
         return None
@@ -75,24 +101,28 @@ def read_json(files: Files, name: str) -> dict[str, Any] | None:
         raise DamagedFileError(name, fault)
     raw = files.read(name, 0, size)
     refuse_impostor(name, raw[:64], size)
-    try:
-        found = json.loads(raw.decode(encoding_of(raw[:4]), errors="replace"))
-    except json.JSONDecodeError as error:
-        raise DamagedFileError(name, f"is not JSON: {error.msg}, line {error.lineno}") from None
-    except (ValueError, RecursionError):
-        raise DamagedFileError(name, "is not JSON that Python can read") from None
-    if not isinstance(found, dict):
-        raise DamagedFileError(name, "does not hold a JSON object")
-    return found
+    return raw
+
+
+def encoding_error(files: Files, name: str) -> EditedFileError | None:
+    """transformers and PEFT take every text file for UTF-8, and allow no byte order mark."""
+    raw = files.read(name, 0, files.size(name) or 0)
+    if (encoding := encoding_of(raw[:4])) != "utf-8-sig":
+        fault = f"is {encoding[:6].upper()}, not UTF-8"
+    elif raw.startswith(codecs.BOM_UTF8):
+        fault = "starts with a byte order mark (BOM), which transformers does not allow"
+    else:
+        try:
+            raw.decode()
+            return None
+        except UnicodeDecodeError as error:
+            line = raw.count(b"\n", 0, error.start) + 1
+            fault = f"is not UTF-8 (byte 0x{raw[error.start]:02x} on line {line})"
+    return EditedFileError(name, fault, "save {} as UTF-8 without a BOM")
 
 
 def is_plain_utf8(files: Files, name: str) -> bool:
-    """Whether transformers can read this JSON file: it refuses even a byte order mark."""
-    raw = files.read(name, 0, files.size(name) or 0)
-    try:
-        return b"\0" not in raw[:4] and not raw.decode().startswith("\ufeff")
-    except UnicodeDecodeError:
-        return False
+    return encoding_error(files, name) is None
 
 
 def find_weights(files: Files, entries: tuple[str, ...]) -> Weights | None:
@@ -126,8 +156,9 @@ def model_entries(config: Mapping[str, Any]) -> tuple[str, ...]:
 
 def text_section(config: Mapping[str, Any]) -> Mapping[str, Any]:
     """The part of a multimodal config that describes the text model; else all of it."""
-    section = next((config[key] for key in _TEXT_SECTIONS if type(config.get(key)) is dict), None)
-    return text_section(section) if section else config
+    while inner := next((config[k] for k in _TEXT_SECTIONS if type(config.get(k)) is dict), None):
+        config = inner
+    return config
 
 
 def config_facts(
@@ -182,17 +213,33 @@ def recorded_sha256(path: Path) -> str | None:
     return etag if is_current and re.fullmatch(_SHA256, etag) else None
 
 
+def _not_json(name: str, error: json.JSONDecodeError) -> DamagedFileError:
+    from trainworthy.facts.json_faults import name_fault
+
+    rest = error.doc[error.pos :].strip()
+    if error.msg.startswith("Unterminated") or not rest:
+        return DamagedFileError(name, f"is not JSON: it is cut short at line {error.lineno}")
+    fault = f"is not JSON at line {error.lineno} ({name_fault(error)})"
+    if rest.startswith("\0"):
+        return DamagedFileError(name, fault)
+    return EditedFileError(name, fault, f"correct line {error.lineno} of {{}}")
+
+
 def _as_list(value: object, kind: type) -> list[Any]:
     return [each for each in (value if isinstance(value, list) else [value]) if type(each) is kind]
 
 
 def _read_index(files: Files, name: str) -> dict[str, str]:
-    index = (read_json(files, name) or {}).get("weight_map")
+    content = read_json_strictly(files, name) or {}
+    index = content.get("weight_map")
     if not index or not isinstance(index, dict) or set(map(type, index.values())) != {str}:
         raise DamagedFileError(name, "has no weight_map from tensors to files")
     for target in set(index.values()):
         if not _is_inside(target):
             raise DamagedFileError(name, f"points outside its folder, to {target[:200]!r}")
+    if not isinstance(content.get("metadata"), dict):
+        fault = 'has no "metadata", which transformers needs'
+        raise EditedFileError(name, fault, 'add "metadata": {{}} to {}')
     return index
 
 

@@ -14,14 +14,10 @@ from urllib.parse import quote
 
 from trainworthy.facts import hub, web
 from trainworthy.facts.checkpoints import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, MOST_JSON_BYTES
+from trainworthy.facts.tokenizer_files import TOKENIZER_FILES
 from trainworthy.units import KIB, format_size
 
 CONFIG_FILES = (CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG)
-TOKENIZER_FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", "chat_template.json", "vocab.json", "vocab.txt", "merges.txt"),
-    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model"),
-)
 _TIMEOUT_SECONDS, _LEAST_BYTES_PER_SECOND = 10, 512 * KIB
 _FIRST_BYTES = 9  # a header's length and first byte, which come with the file's size
 

@@ -14,8 +14,10 @@ from trainworthy.facts.checkpoints import (
     CONFIG,
     GENERATION_CONFIG,
     config_facts,
-    is_plain_utf8,
+    encoding_error,
     read_json,
+    read_json_strictly,
+    read_small,
 )
 from trainworthy.facts.platforms import recognise
 from trainworthy.facts.weight_files import DamagedFileError, LocalFiles
@@ -25,11 +27,12 @@ _VOCABULARY_FILES = (
     *("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt"),
     *("*.model", "*.spm", "*.tiktoken"),
 )
-_SETTINGS_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "vocab.json",
+_ALWAYS_READ = ("tokenizer.json", "tokenizer_config.json")
+TOKENIZER_FILES = (
+    *_ALWAYS_READ,
+    *("special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json"),
+    *("vocab.json", "vocab.txt", "merges.txt"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model"),
 )
 _MOST_INPUT_FOLDERS = 2000  # an attached data set may have millions
 
@@ -66,16 +69,26 @@ def limits_in(folder: Path) -> TokenLimits:
     return TokenLimits.of(config_facts(config, generation))
 
 
-def damage_in(path: Path) -> str | None:
-    """What is wrong with a tokenizer's JSON files: the libraries' errors seldom name the file."""
-    folder, names = (path.parent, (path.name,)) if path.is_file() else (path, _SETTINGS_FILES)
-    files = LocalFiles(folder)
-    try:
-        for name in (each for each in names if each.endswith(".json")):
-            if read_json(files, name) is not None and not is_plain_utf8(files, name):
-                return f"{name} is not plain UTF-8; even a byte order mark is refused"
-    except (DamagedFileError, OSError) as error:
-        return str(error)
+def damage_in(path: Path, *, among_all: bool = False) -> DamagedFileError | None:
+    """What is wrong with a tokenizer's files: the libraries' errors seldom name the file.
+
+    Most go unread beside a `tokenizer.json`, so look `among_all` only once loading has failed.
+    """
+    names: tuple[str, ...] = TOKENIZER_FILES if among_all else _ALWAYS_READ
+    files = LocalFiles(path.parent if path.is_file() else path)
+    for name in (path.name,) if path.is_file() else names:
+        try:
+            if name.endswith(".json"):
+                read_json_strictly(files, name)
+            elif name.endswith((".txt", ".jinja")) and read_small(files, name):
+                if error := encoding_error(files, name):
+                    return error
+            elif name.endswith(".model"):
+                read_small(files, name)
+        except DamagedFileError as error:
+            return error
+        except OSError as error:
+            return DamagedFileError(name, f"cannot be read: {error.strerror}")
     return None
 
 

@@ -73,6 +73,21 @@ class DamagedFileError(ValueError):
         self.name = name
         self.is_pointer = is_pointer
 
+    def repair(self, path: Path) -> str | None:
+        """The fix, if the file at `path` need not be fetched again."""
+        return None
+
+
+class EditedFileError(DamagedFileError):
+    """Its content is there, but an editor or a hand has left it in a form that is refused."""
+
+    def __init__(self, name: str, fault: str, repair: str) -> None:
+        super().__init__(name, fault)
+        self._repair = repair
+
+    def repair(self, path: Path) -> str:
+        return self._repair.format(path)
+
 
 def refuse_impostor(name: str, head: bytes, size: int) -> None:
     """Raise if the first bytes are what a failed download leaves in place of a file."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from trainworthy.probes.tokenizer_loading import Tokenizer
+from trainworthy.probes.tokenizer_kinds import Tokenizer
 
 
 class ByteTokenizer(Tokenizer):

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from trainworthy.facts.control_tokens import is_placeholder
 from trainworthy.facts.examples import Chat, Example, Text, words_of
-from trainworthy.probes.tokenizer_loading import Tokenizer
+from trainworthy.probes.tokenizer_kinds import Tokenizer
 
 _OPENING_CHARACTERS = 8
 

@@ -27,7 +27,7 @@ from trainworthy.textfile import encoding_of
 from trainworthy.units import MIB, format_size
 
 if TYPE_CHECKING:
-    from trainworthy.probes.tokenizer_loading import Tokenizer
+    from trainworthy.probes.tokenizer_kinds import Tokenizer
 
 _IMPLEMENTATIONS = r"eager|sdpa|flash_attention_\d|flex_attention"
 _OUT_OF_MEMORY = r"(?i)out of memory|can't allocate|cannot allocate|MemoryError|No space left"

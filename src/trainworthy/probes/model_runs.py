@@ -17,7 +17,7 @@ import torch
 from trainworthy.probes.model_loading import WEIGHT_DTYPES, text_config
 
 if TYPE_CHECKING:
-    from trainworthy.probes.tokenizer_loading import Tokenizer
+    from trainworthy.probes.tokenizer_kinds import Tokenizer
 
 Row = tuple[int, ...]
 Reading = dict[str, Any]

@@ -10,7 +10,7 @@ from trainworthy.errors import describe_error
 from trainworthy.facts.data_files import find_row_files
 from trainworthy.facts.examples import IGNORED_LABEL, Chat, Example, Ids, Text, words_of
 from trainworthy.facts.row_scan import Walk
-from trainworthy.probes.tokenizer_loading import Tokenizer
+from trainworthy.probes.tokenizer_kinds import Tokenizer
 
 # A tokenizer takes some hundred bytes for each character, and no model reads more than this.
 MOST_CHARACTERS = 1_000_000

@@ -14,7 +14,7 @@ from trainworthy.facts.examples import Chat, Entry, Example, Ids, Text, size_of,
 from trainworthy.facts.row_scan import Place, Tally, Walk
 from trainworthy.probes.control_strings import ControlStrings
 from trainworthy.probes.row_tokens import MOST_CHARACTERS, Encoded, encode_examples
-from trainworthy.probes.tokenizer_loading import Tokenizer
+from trainworthy.probes.tokenizer_kinds import Tokenizer
 
 _BATCH_ROWS, _BATCH_CHARACTERS = 256, 250_000
 _MOSTLY_UNKNOWN = 0.25  # T5 makes a space, one unknown token and EOS of a Japanese sentence

@@ -67,7 +67,7 @@ def test_quick_finds_a_cut_off_file_and_skips_what_depends_on_it(tiny, sharded):
         ("config.json", POINTER, "Git LFS pointer"),
         ("config.json", b'{\n"a": 1,\n}', "line 3"),
         ("config.json", b"[]", "JSON object"),
-        ("config.json", b"[" * 100_000, "not JSON"),
+        ("config.json", b"[" * 100_000, "nested too deeply"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -26,8 +26,8 @@ from trainworthy.checks.tokenizer.ids import judge_embedding
 from trainworthy.facts.tokenizer_files import attached_tokenizer
 
 STOCK_WARNINGS = {
-    "HuggingFaceTB/SmolLM2-135M-Instruct": {"tokenizer.file"},
-    "HuggingFaceTB/SmolVLM-256M-Instruct": {"tokenizer.file"},
+    "HuggingFaceTB/SmolLM2-135M-Instruct": set(),
+    "HuggingFaceTB/SmolVLM-256M-Instruct": set(),
     "openai-community/gpt2": set(),
     "FacebookAI/roberta-base": set(),
     "distilbert/distilbert-base-uncased": {"tokenizer.text"},

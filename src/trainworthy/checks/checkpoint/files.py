@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -36,7 +36,7 @@ from trainworthy.facts.machine import nearest_existing
 from trainworthy.facts.weight_files import Files, LocalFiles
 from trainworthy.fixes import command
 from trainworthy.job import Job
-from trainworthy.outcome import Outcome, failed, passed, skipped, warned
+from trainworthy.outcome import Outcome, blocked, failed, passed, skipped, warned
 from trainworthy.registry import check
 from trainworthy.units import format_size, listing
 
@@ -114,6 +114,16 @@ def each_model(
         else:
             outcome = context.blocker("checkpoint.files", *after, subject=name) or visit(name)
         yield _about(name, outcome, job)
+
+
+def failing_once(check_id: str, outcomes: Iterable[Outcome]) -> Iterator[Outcome]:
+    """A library that does not import is one failure, however many models need it."""
+    reported = set()
+    for outcome in outcomes:
+        package = outcome.data.get("broken")
+        yield blocked(check_id, outcome.subject) if package in reported else outcome
+        if package:
+            reported.add(package)
 
 
 def _about(name: str, outcome: Outcome, job: Job) -> Outcome:

@@ -44,6 +44,12 @@ class Origin(NamedTuple):
             return f"{command('git', '-C', self.folder, 'lfs', 'pull')}, or download it again"
         return f"download or copy {listing(names, 3)} again"
 
+    def mend(self, first: DamagedFileError, *others: DamagedFileError) -> str:
+        """A file of the Hub's is never to be edited in its cache."""
+        repair = None if self.repo_id else first.repair(self.path(first.name))
+        names = (each.name for each in (first, *others))
+        return repair or self.fetch_again(*names, is_pointer=first.is_pointer)
+
 
 class Survey(NamedTuple):
     """What one checkpoint's own files show."""
@@ -104,7 +110,7 @@ def judge_damage(errors: list[DamagedFileError], origin: Origin) -> Outcome:
     more = f" Also damaged: {listing(names[1:], 3)}." if names[1:] else ""
     return failed(
         f"{errors[0]}, so the model will not load.{more}",
-        fix=origin.fetch_again(*names, is_pointer=errors[0].is_pointer),
+        fix=origin.mend(*errors),
         damaged=names,
     )
 
@@ -115,6 +121,10 @@ def judge_absence(files: Files, origin: Origin, absent: list[str]) -> Outcome:
     if broken := [name for name in absent if os.path.islink(origin.path(name))]:
         summary = f"{broken[0]} is a link to {os.readlink(origin.path(broken[0]))}, which is gone."
         return failed(summary, fix="copy the checkpoint again, with cp -rL or rsync -L")
+    if odd := [name for name in absent if origin.folder and os.path.exists(origin.path(name))]:
+        kind = "a folder" if os.path.isdir(origin.path(odd[0])) else "a pipe or a device"
+        summary = f"{odd[0]} is {kind}, not a file, so the model will not load."
+        return failed(summary, fix=f"put the file itself at {origin.path(odd[0])}", absent=absent)
     if absent[-1] not in (CONFIG, SINGLE):
         summary = f"{where} lacks {listing(absent, 3)}, so the model will not load."
         return failed(summary, fix=origin.fetch_again(*absent), absent=absent)
@@ -144,14 +154,14 @@ def _checkpoints_inside(origin: Origin, names: list[str]) -> list[str]:
 def _survey(files: Files, origin: Origin, found: Survey, needs_config: bool) -> None:
     def read(name: str) -> dict[str, Any] | None:
         content = checkpoints.read_json(files, name)
-        if content is not None and not checkpoints.is_plain_utf8(files, name):
-            found.problems.append(_judge_encoding(name, origin))
+        if content is not None and (error := checkpoints.encoding_error(files, name)):
+            found.problems.append(judge_damage([error], origin))
         return content
 
     config, adapter = read(CONFIG), read(ADAPTER_CONFIG)
     if config is not None:
         try:
-            generation = checkpoints.read_json(files, checkpoints.GENERATION_CONFIG)
+            generation = checkpoints.read_json_strictly(files, checkpoints.GENERATION_CONFIG)
         except DamagedFileError:  # transformers goes on without it; checkpoint.generation warns
             generation = None
         found.facts.update(checkpoints.config_facts(config, generation))
@@ -213,16 +223,9 @@ def _survey_weights(
             found.problems.extend(_judge_dtypes(weights.tensors))
 
 
-def _judge_encoding(name: str, origin: Origin) -> Outcome:
-    summary = f"{name} has a byte order mark or is not UTF-8, and transformers refuses such files."
-    return failed(summary, fix=f"save {origin.path(name)} as UTF-8 without a BOM")
-
-
 def _judge_index(files: Files, origin: Origin, weights: Weights) -> Iterator[Outcome]:
     if not weights.weight_map:
         return
-    if not checkpoints.is_plain_utf8(files, weights.entry):
-        yield _judge_encoding(weights.entry, origin)
     held = {key: tensor.file for key, tensor in weights.tensors.items()}
     promised = {
         key: file for key, file in weights.weight_map.items() if file.endswith(".safetensors")

@@ -1,4 +1,4 @@
-"""What the job's own transformers and PEFT make of a checkpoint. No weight is allocated."""
+"""What the job's own transformers makes of a config, which the checks after it build on."""
 
 from __future__ import annotations
 
@@ -10,25 +10,25 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trainworthy.checks.checkpoint.files import each_model, judge_width, no_checkpoint
-from trainworthy.checks.checkpoint.matching import judge_adapter, judge_weights
+from trainworthy.checks.checkpoint.files import each_model, failing_once, judge_width, no_checkpoint
+from trainworthy.checks.imports.libraries import unimportable
 from trainworthy.context import Context
 from trainworthy.errors import describe_error
 from trainworthy.facts import checkpoints
-from trainworthy.facts.checkpoints import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG
-from trainworthy.facts.interpreter import has_code
-from trainworthy.facts.weight_files import DamagedFileError, Files, LocalFiles
+from trainworthy.facts.checkpoints import CONFIG
+from trainworthy.facts.frameworks import load
+from trainworthy.facts.weight_files import Files, LocalFiles
 from trainworthy.fixes import pip_install
 from trainworthy.job import Job
-from trainworthy.outcome import Outcome, failed, passed, skipped, warned
+from trainworthy.outcome import Outcome, failed, passed, skipped
 from trainworthy.probes.importing import importing_transformers
 from trainworthy.registry import check
 from trainworthy.units import listing
 
-_declare = partial(check, needs=["transformers"], skip_if=no_checkpoint)
+library_check = partial(check, needs=["transformers"], skip_if=no_checkpoint)
 
 
-class _Checkpoint:
+class Checkpoint:
     """A model or an adapter's base, here or on the Hub, as `checkpoint.files` found it."""
 
     def __init__(self, name: str, context: Context, *, base: bool = True) -> None:
@@ -70,16 +70,16 @@ class _Checkpoint:
 
     @property
     def has_headers(self) -> bool:
-        if self.remote or not self.folder:
-            return bool(self.remote)
+        if self.remote or self.facts["has_weights"]:
+            return True
+        if not self.folder:
+            return False
         entries = (*checkpoints.MODEL_WEIGHTS, *checkpoints.ADAPTER_WEIGHTS)
-        weights = (
-            None if self.facts["has_weights"] else checkpoints.find_weights(self.files(), entries)
-        )
-        return bool(self.facts["has_weights"] or (weights and not weights.missing))
+        weights = checkpoints.find_weights(self.files(), entries)
+        return bool(weights and not weights.missing)
 
 
-@_declare("checkpoint.config", uses=["checkpoint.files"])
+@library_check("checkpoint.config", uses=["checkpoint.files"])
 def config(job: Job, context: Context) -> Iterator[Outcome]:
     """The job's transformers knows the architecture, and reads its config as it was written.
 
@@ -90,114 +90,19 @@ def config(job: Job, context: Context) -> Iterator[Outcome]:
 
     @importing_transformers()
     def visit(name: str) -> Outcome:
-        model = _Checkpoint(name, context)
+        model = Checkpoint(name, context)
         if "model_type" not in model.facts:
             return skipped("its config is not on this machine")
         context.progress("importing transformers")
         try:
-            from trainworthy.probes import model_loading
-
-            model_loading.silence()
+            load("transformers")
+            load("transformers.modeling_utils")  # the package is lazy: most faults show only here
         except Exception as error:
-            summary = (
-                f"transformers does not import, so no model will load: {describe_error(error)}"
-            )
-            return failed(summary, fix=pip_install(job.python, "--upgrade", "transformers"))
+            return unimportable("transformers", error, job, context)
         context.progress(f"reading the config of {name}")
         return model.naming_base(_read_config(model, job))
 
-    return each_model(job, context, (), visit)
-
-
-@_declare("checkpoint.weights", uses=["checkpoint.files", "checkpoint.config"])
-def weights(job: Job, context: Context) -> Iterator[Outcome]:
-    """Every weight that the architecture needs is there, in the right shape.
-
-    transformers fills a missing weight with random numbers and goes on. The usual causes are a
-    prefix left by `torch.compile` or DDP, a text decoder saved under another name, a head that is
-    neither tied nor saved, and the config of another size. Of a multimodal model only the text
-    weights must be there; the rest are counted as ignored. For an adapter, this checks its base.
-    Of quantised weights, only the names are compared.
-    """
-
-    def visit(model: _Checkpoint) -> Outcome:
-        from trainworthy.probes.model_loading import tensor_shapes
-        from trainworthy.probes.weight_matching import describe_architecture, match_weights
-
-        if not model.has_headers:
-            return skipped("its weights are not on this machine")
-        files = model.files()
-        entries = checkpoints.model_entries(checkpoints.read_json(files, CONFIG) or {})
-        tensors = tensor_shapes(files, entries)
-        skeleton, match = match_weights(model.blueprint(job), tensors)
-        facts = describe_architecture(skeleton) | {"is_multimodal": model.facts["is_multimodal"]}
-        found = judge_weights(match, tensors, facts, is_quantized=model.facts["is_quantized"])
-        return model.naming_base(found)
-
-    return _each_readable(job, context, (), visit)
-
-
-@_declare(
-    "checkpoint.adapter", uses=["checkpoint.files", "checkpoint.config", "checkpoint.weights"]
-)
-def adapter(job: Job, context: Context) -> Iterator[Outcome]:
-    """An adapter's tensors all land on modules of its base.
-
-    PEFT drops a tensor whose name matches nothing, with one warning, and the model then behaves
-    like its base. Another base of the same shape, such as an instruction-tuned twin, is missed.
-    """
-
-    def visit(base: _Checkpoint) -> Outcome:
-        from trainworthy.probes.model_loading import adapt, tensor_shapes
-        from trainworthy.probes.weight_matching import match_adapter
-
-        own = _Checkpoint(base.name, context, base=False)
-        if not own.facts.get("is_adapter"):
-            return skipped("it is not an adapter", applies=False)
-        if not has_code("peft"):
-            summary = f"it is an adapter, and peft is not installed for {job.python}."
-            return failed(summary, fix=pip_install(job.python, "peft"))
-        if not own.has_headers:
-            return skipped("its weights are not on this machine")
-        tensors = tensor_shapes(own.files(), checkpoints.ADAPTER_WEIGHTS)
-        settings = checkpoints.read_json(own.files(), ADAPTER_CONFIG) or {}
-        blueprint = adapt(base.blueprint(job), settings, tensors)
-        try:
-            with own.configs() as folder:
-                match = match_adapter(blueprint, folder, tensors)
-        except (ValueError, TypeError, KeyError) as error:
-            summary = f"peft cannot put it on {own.facts['base']}: {describe_error(error)}"
-            fix = "use the base that it was trained on, and a peft as new as the one that saved it"
-            return failed(summary, fix=fix)
-        return judge_adapter(match, len(tensors), own.facts["base"])
-
-    return _each_readable(job, context, ["checkpoint.weights"], visit)
-
-
-@_declare("checkpoint.generation", uses=["checkpoint.files", "checkpoint.config"])
-def generation(job: Job, context: Context) -> Iterator[Outcome]:
-    """The generation config is valid.
-
-    One that contradicts itself, such as a temperature without sampling, loads quietly and then
-    raises at the job's first save.
-    """
-
-    def visit(model: _Checkpoint) -> Outcome:
-        try:
-            settings = checkpoints.read_json(model.files(), GENERATION_CONFIG)
-        except DamagedFileError as error:
-            summary = f"{error}, so the model would lose its stop tokens and sampling settings."
-            return warned(summary, fix=f"restore or delete {GENERATION_CONFIG}")
-        if settings is None:
-            return skipped(f"it has no {GENERATION_CONFIG}", applies=False)
-        if complaint := _complaint_about(settings):
-            summary = f"{GENERATION_CONFIG} is not valid, so the first save may raise: {complaint}"
-            is_sampling = "do_sample" in complaint
-            change = 'set "do_sample": true' if is_sampling else "correct or remove those settings"
-            return warned(summary, fix=f"{change} in {Path(model.folder or '', GENERATION_CONFIG)}")
-        return passed(f"{GENERATION_CONFIG} is valid")
-
-    return _each_readable(job, context, (), visit)
+    return failing_once("checkpoint.config", each_model(job, context, (), visit))
 
 
 def judge_rotary(
@@ -213,7 +118,8 @@ def judge_rotary(
         if "rope_parameters" in read:
             return summary, f"make rope_theta and rope_parameters agree in {CONFIG}"
         return summary, f'add "rope_theta": {max(lost)} to {CONFIG}, or use transformers 5'
-    kind = (stated.get("rope_parameters") or {}).get("rope_type", "default")
+    asked = stated.get("rope_parameters")
+    kind = asked.get("rope_type", "default") if isinstance(asked, dict) else "default"
     if kind != "default" and not (read.get("rope_parameters") or read.get("rope_scaling")):
         summary = f"{CONFIG} asks for {kind} rotary scaling, which transformers {version} ignores."
         return summary, f'copy rope_parameters to "rope_scaling" in {CONFIG}, or use transformers 5'
@@ -230,11 +136,12 @@ def _rotary_bases(settings: Mapping[str, Any], *, is_nested: bool = False) -> se
     return bases
 
 
-def _read_config(model: _Checkpoint, job: Job) -> Outcome:
+def _read_config(model: Checkpoint, job: Job) -> Outcome:
     import transformers
 
-    from trainworthy.probes.model_loading import NotAllowedError, text_config
+    from trainworthy.probes.model_loading import NotAllowedError, silence, text_config
 
+    silence()
     version, kind = transformers.__version__, model.facts["model_type"]
     try:
         blueprint = model.blueprint(job)
@@ -265,8 +172,8 @@ def _read_config(model: _Checkpoint, job: Job) -> Outcome:
     return passed(summary, hidden_size=width, transformers=version)
 
 
-def _each_readable(
-    job: Job, context: Context, after: Sequence[str], visit: Callable[[_Checkpoint], Outcome]
+def each_readable(
+    job: Job, context: Context, after: Sequence[str], visit: Callable[[Checkpoint], Outcome]
 ) -> Iterator[Outcome]:
     """For the models whose config was read; the others pass its reason on."""
 
@@ -280,7 +187,7 @@ def _each_readable(
 
         context.progress(f"matching the weights of {name}")
         try:
-            return visit(_Checkpoint(name, context))
+            return visit(Checkpoint(name, context))
         except NotAllowedError as error:
             return skipped(str(error))
         except UnpicklingError:
@@ -296,23 +203,3 @@ def _each_readable(
             return skipped(f"left to model.load, as this raised {describe_error(error)}")
 
     return each_model(job, context, ["checkpoint.config", *after], guarded)
-
-
-def _complaint_about(settings: dict[str, Any]) -> str | None:
-    import inspect
-    import warnings
-
-    from transformers import GenerationConfig
-
-    is_strict = "strict" in inspect.signature(GenerationConfig.validate).parameters
-    try:
-        loaded = GenerationConfig(**settings)
-        with warnings.catch_warnings():
-            if not is_strict:  # those versions refuse to save after any warning
-                warnings.simplefilter("error", UserWarning)
-            loaded.validate(**{"strict": True} if is_strict else {})
-    except (ValueError, TypeError, UserWarning) as error:
-        message = describe_error(error, limit=600).partition(": ")[2]
-        # Its advice follows the finding, and ours is in the fix.
-        return re.sub(r"^GenerationConfig is invalid: - `\w+`: |( --| If you're).*", "", message)
-    return None

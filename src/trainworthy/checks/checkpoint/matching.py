@@ -1,13 +1,23 @@
-"""The rules for how a checkpoint's tensors fit its architecture. Everything here is pure."""
+"""How a checkpoint's tensors fit its architecture. No weight is allocated."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from trainworthy.facts.checkpoints import NOT_TEXT, Match
-from trainworthy.outcome import Outcome, failed, passed, warned
+from trainworthy.checks.checkpoint.files import failing_once
+from trainworthy.checks.checkpoint.loading import Checkpoint, each_readable, library_check
+from trainworthy.checks.imports.libraries import unimportable
+from trainworthy.context import Context
+from trainworthy.errors import describe_error
+from trainworthy.facts import checkpoints
+from trainworthy.facts.checkpoints import ADAPTER_CONFIG, CONFIG, NOT_TEXT, Match
+from trainworthy.facts.frameworks import load
+from trainworthy.facts.interpreter import has_code
+from trainworthy.fixes import pip_install
+from trainworthy.job import Job
+from trainworthy.outcome import Outcome, failed, passed, skipped, warned
 from trainworthy.units import plural
 
 # Buffers that are computed anew, which versions of transformers save or leave out as they please.
@@ -23,6 +33,76 @@ _WRAPPERS = {
     "module.": "save model.module, the model inside DistributedDataParallel",
     "base_model.model.": "save model.merge_and_unload(), or the adapter alone",
 }
+
+
+@library_check("checkpoint.weights", uses=["checkpoint.files", "checkpoint.config"])
+def weights(job: Job, context: Context) -> Iterator[Outcome]:
+    """Every weight that the architecture needs is there, in the right shape.
+
+    transformers fills a missing weight with random numbers and goes on. The usual causes are a
+    prefix left by `torch.compile` or DDP, a text decoder saved under another name, a head that is
+    neither tied nor saved, and the config of another size. Of a multimodal model only the text
+    weights must be there; the rest are counted as ignored. For an adapter, this checks its base.
+    Of quantised weights, only the names are compared.
+    """
+
+    def visit(model: Checkpoint) -> Outcome:
+        from trainworthy.probes.model_loading import tensor_shapes
+        from trainworthy.probes.weight_matching import describe_architecture, match_weights
+
+        if not model.has_headers:
+            return skipped("its weights are not on this machine")
+        files = model.files()
+        entries = checkpoints.model_entries(checkpoints.read_json(files, CONFIG) or {})
+        tensors = tensor_shapes(files, entries)
+        skeleton, match = match_weights(model.blueprint(job), tensors)
+        facts = describe_architecture(skeleton) | {"is_multimodal": model.facts["is_multimodal"]}
+        found = judge_weights(match, tensors, facts, is_quantized=model.facts["is_quantized"])
+        return model.naming_base(found)
+
+    return each_readable(job, context, (), visit)
+
+
+@library_check(
+    "checkpoint.adapter", uses=["checkpoint.files", "checkpoint.config", "checkpoint.weights"]
+)
+def adapter(job: Job, context: Context) -> Iterator[Outcome]:
+    """An adapter's tensors all land on modules of its base.
+
+    PEFT drops a tensor whose name matches nothing, with one warning, and the model then behaves
+    like its base. Another base of the same shape, such as an instruction-tuned twin, is missed.
+    """
+
+    def visit(base: Checkpoint) -> Outcome:
+        from trainworthy.probes.model_loading import adapt, tensor_shapes
+        from trainworthy.probes.weight_matching import match_adapter
+
+        own = Checkpoint(base.name, context, base=False)
+        if not own.facts.get("is_adapter"):
+            return skipped("it is not an adapter", applies=False)
+        if not has_code("peft"):
+            summary = f"it is an adapter, and peft is not installed for {job.python}."
+            return failed(summary, fix=pip_install(job.python, "peft"))
+        try:
+            load("peft")
+        except Exception as error:
+            return unimportable("peft", error, job, context)
+        if not own.has_headers:
+            return skipped("its weights are not on this machine")
+        tensors = tensor_shapes(own.files(), checkpoints.ADAPTER_WEIGHTS)
+        settings = checkpoints.read_json(own.files(), ADAPTER_CONFIG) or {}
+        blueprint = adapt(base.blueprint(job), settings, tensors)
+        try:
+            with own.configs() as folder:
+                match = match_adapter(blueprint, folder, tensors)
+        except (ValueError, TypeError, KeyError) as error:
+            summary = f"peft cannot put it on {own.facts['base']}: {describe_error(error)}"
+            fix = "use the base that it was trained on, and a peft as new as the one that saved it"
+            return failed(summary, fix=fix)
+        return judge_adapter(match, len(tensors), own.facts["base"])
+
+    outcomes = each_readable(job, context, ["checkpoint.weights"], visit)
+    return failing_once("checkpoint.adapter", outcomes)
 
 
 def judge_weights(

@@ -69,10 +69,9 @@ def judge_resume(path: Path, is_trainer: bool, progress: Progress = no_progress)
             return failed(summary, fix="correct the path, or mount its disk")
         return _judge_state(path, is_trainer, progress)
     except DamagedFileError as error:
+        summary = f"{error}, so the job will crash as it resumes."
         fix = f"copy {error.name} again, or resume from an earlier checkpoint"
-        return failed(
-            f"{error}, so the job will crash as it resumes.", fix=fix, damaged=[error.name]
-        )
+        return failed(summary, fix=error.repair(path / error.name) or fix, damaged=[error.name])
     except OSError as error:
         summary = f"cannot read {error.filename or path}: {error.strerror}. Nor can the job."
         return failed(summary, fix=command("chmod", "-R", "u+rX", path) + ", as its owner")
@@ -117,7 +116,8 @@ def _judge_state(folder: Path, is_trainer: bool, progress: Progress) -> Outcome:
     for name in _pickles(folder, names):
         progress(f"reading the end of {name}")
         check_pickle(files, name)
-    state = checkpoints.read_json(files, STATE)
+    is_long = (files.size(STATE) or 0) > checkpoints.MOST_JSON_BYTES  # it holds the whole log
+    state = {} if is_long else checkpoints.read_json_strictly(files, STATE)
     has_optimizer = has(r"optimizer.*|global_step\d+")
     lacks = [STATE] * (state is None and is_trainer) + list(_absent_shards(folder, names))
     if has(r"optimizer\.pt|scheduler\.pt|rng_state.*") and not has(r"global_step\d+"):

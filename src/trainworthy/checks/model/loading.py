@@ -22,7 +22,7 @@ from trainworthy.units import GIB, MIB, format_size
 
 if TYPE_CHECKING:
     from trainworthy.probes.model_readings import Session
-    from trainworthy.probes.tokenizer_loading import Tokenizer
+    from trainworthy.probes.tokenizer_kinds import Tokenizer
 
 _SOUND = [f"checkpoint.{name}" for name in ("config", "weights", "adapter", "values")]
 _SECOND_COPY_BYTES = 128 * MIB  # a larger model is loaded a second time only on request

@@ -16,7 +16,7 @@ from trainworthy.outcome import Outcome, blocked, failed
 from trainworthy.units import listing, plural
 
 if TYPE_CHECKING:
-    from trainworthy.probes.tokenizer_loading import Tokenizer
+    from trainworthy.probes.tokenizer_kinds import Tokenizer
     from trainworthy.probes.trial import Source
 
 

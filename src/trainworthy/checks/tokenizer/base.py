@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from trainworthy.checks.checkpoint.files import failing_once
+from trainworthy.checks.imports.libraries import unimportable
 from trainworthy.context import Context
 from trainworthy.errors import describe_error
 from trainworthy.facts import hub
@@ -28,7 +30,8 @@ from trainworthy.registry import check
 from trainworthy.units import plural
 
 if TYPE_CHECKING:
-    from trainworthy.probes.tokenizer_loading import Tokenizer, TokenizerError
+    from trainworthy.probes.tokenizer_kinds import Tokenizer
+    from trainworthy.probes.tokenizer_loading import TokenizerError
 
 FILES, LOAD = "checkpoint.files", "tokenizer.load"
 _NONE_NAMED = "no --tokenizer and no --model that has one"
@@ -60,7 +63,9 @@ def files(job: Job, context: Context) -> Outcome:
         summary = f"there is no {os.path.abspath(name)}, so the job cannot load its tokenizer."
         return failed(summary, fix="correct the path, or mount its disk", subject=name)
     if damage := damage_in(Path(name)):
-        return failed(f"{damage}, so it will not load.", fix=_restore(name), subject=name)
+        file = Path(name) if os.path.isfile(name) else Path(name, damage.name)
+        fix = damage.repair(file) or _restore(name)
+        return failed(f"{damage}, so it will not load.", fix=fix, subject=name)
     return passed("its files are there", subject=name)
 
 
@@ -74,9 +79,7 @@ def load(job: Job, context: Context) -> Iterator[Outcome]:
     a tokenizer that encodes every text to nothing.
     """
     if names := named_tokenizers(job):
-        for name in names:
-            context.progress(f"loading the tokenizer of {name}")
-            yield replace(_load(job, context, name), subject=name)
+        yield from failing_once(LOAD, (replace(_load(job, context, n), subject=n) for n in names))
     elif attached := attached_tokenizer(context.variables):
         yield _about(job, str(attached), _load(job, context, str(attached)))
     else:
@@ -129,6 +132,7 @@ def _about(job: Job, name: str, outcome: Outcome) -> Outcome:
 def _load(job: Job, context: Context, name: str) -> Outcome:
     from trainworthy.probes.tokenizer_loading import TokenizerError, load_tokenizer
 
+    context.progress(f"loading the tokenizer of {name}")
     try:
         with importing_transformers():
             tokenizer = load_tokenizer(job, name)
@@ -147,6 +151,12 @@ def _load(job: Job, context: Context, name: str) -> Outcome:
             "the model would see no text.",
             fix=_restore(name),
             vocab_size=size,
+        )
+    if (first := tokenizer.token(0) or "").startswith("\ufeff"):
+        return failed(
+            "its vocabulary file starts with a byte order mark (BOM), so its first token is read "
+            f"as {first!a}, and {first[1:]!r} loses the id that the model knows it by.",
+            fix="save the vocabulary file as UTF-8 without a BOM",
         )
     kind = type(tokenizer.pretrained).__name__ if tokenizer.pretrained else "tokenizer.json"
     return passed(
@@ -180,6 +190,8 @@ def _explain(error: TokenizerError, job: Job, context: Context, name: str) -> Ou
             return skipped(f"{error}; add --trust-remote-code to let that run")
         case "no-library":  # the job may have its own way to read the files
             return skipped(str(error))
+        case "unimportable":
+            return unimportable(error.library, error.__cause__ or error, job, context)
         case "no-files":
             return failed(
                 f"{error}. transformers then stops, or makes up an empty tokenizer that encodes "
@@ -189,7 +201,7 @@ def _explain(error: TokenizerError, job: Job, context: Context, name: str) -> Ou
             )
     lacking = (each for each in _READERS if each in str(error).lower() and not is_installed(each))
     library = next(lacking, None)
-    fix = pip_install(job.python, library) if library else _restore(name)
+    fix = pip_install(job.python, library) if library else error.fix or _restore(name)
     return failed(f"it does not load: {error}", fix=fix)
 
 

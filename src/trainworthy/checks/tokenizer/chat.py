@@ -15,7 +15,7 @@ from trainworthy.outcome import Outcome, failed, passed, skipped, warned
 from trainworthy.units import listing
 
 if TYPE_CHECKING:
-    from trainworthy.probes.tokenizer_loading import Tokenizer
+    from trainworthy.probes.tokenizer_kinds import Tokenizer
 
 _TURNS = {"user": "Which way is north", "assistant": "Follow the river upstream"}
 
@@ -51,6 +51,12 @@ def judge_chat(tokenizer: Tokenizer, limits: Sequence[TokenLimits], job: Job) ->
             f"the chat template leaves out what the {listing(lost)} said: it gives {rendered!r}."
         )
         return failed(summary, fix=fix)
+    if rendered.startswith("\ufeff"):
+        return warned(
+            "the chat template starts with a byte order mark (BOM), so every chat will begin with"
+            " stray tokens that the model has not seen there.",
+            fix="save chat_template.jinja as UTF-8 without a BOM",
+        )
     return _judge_ending(tokenizer, rendered.rpartition(_TURNS["assistant"])[2], limits)
 
 

@@ -13,7 +13,7 @@ from trainworthy.outcome import Outcome, passed, skipped, warned
 from trainworthy.units import listing, plural
 
 if TYPE_CHECKING:
-    from trainworthy.probes.tokenizer_loading import Tokenizer
+    from trainworthy.probes.tokenizer_kinds import Tokenizer
 
 PROBE = "my note says {} and then it goes on"
 _MOST_AT_EACH_END = 150  # some vocabularies reserve thousands, and keep the useful ones at the ends

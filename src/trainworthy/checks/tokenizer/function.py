@@ -163,7 +163,8 @@ def _bad_ids(rows: Mapping[str, list[int]], rules: Rules) -> Outcome | None:
 def _judge_texts(
     job: Job, context: Context, name: str | None, rules: Rules, texts: Sequence[str]
 ) -> Outcome:
-    from trainworthy.probes.tokenizer_loading import PretrainedTokenizer, load_tokenizer
+    from trainworthy.probes.tokenizer_kinds import PretrainedTokenizer
+    from trainworthy.probes.tokenizer_loading import load_tokenizer
 
     tokenizer = load_tokenizer(job, name) if name else PretrainedTokenizer(_live_tokenizer(context))
     outcome = _judge_rows(tokenizer.encode, rules, texts, ())
@@ -171,7 +172,7 @@ def _judge_texts(
 
 
 def _known_rules(job: Job, context: Context) -> Iterator[tuple[str | None, Rules]]:
-    from trainworthy.probes.tokenizer_loading import PretrainedTokenizer
+    from trainworthy.probes.tokenizer_kinds import PretrainedTokenizer
 
     results = [r for r in context.results("tokenizer.control") if "control_tokens" in r.data]
     for result in results:

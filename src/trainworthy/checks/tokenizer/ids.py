@@ -20,7 +20,7 @@ from trainworthy.outcome import Outcome, failed, passed, skipped, warned
 from trainworthy.units import listing, plural
 
 if TYPE_CHECKING:
-    from trainworthy.probes.tokenizer_loading import Tokenizer
+    from trainworthy.probes.tokenizer_kinds import Tokenizer
 
 _SHORT, _LONG = "Good morning", "Good morning to everyone who is waiting at the station"
 

@@ -14,7 +14,7 @@ from trainworthy.outcome import Outcome, failed, passed, skipped, warned
 from trainworthy.units import listing
 
 if TYPE_CHECKING:
-    from trainworthy.probes.tokenizer_loading import Tokenizer
+    from trainworthy.probes.tokenizer_kinds import Tokenizer
 
 SAMPLES = {
     "English": "The ferry leaves the harbour at nine and returns before dark",
@@ -24,9 +24,18 @@ SAMPLES = {
 }
 # Where a class's own rules and those of the file are known to part: spaces, digits, case, lines.
 _AWKWARD = (
-    "In  2024, 15 of them cost   $3.50.",
+    "In 2024, 15 of them cost $3.50.",
     "def f(x):\n    return x  # It's OK\n\nf(1)",
     "Café",
+    "One.  Two,   three",
+)
+# SmolLM2's class and file part only here, which was 3 of 18,000 tokens of prose and code.
+_RARE = "In  2024 they cost   3"
+_LOAD_THE_FILE = (
+    "load it with PreTrainedTokenizerFast.from_pretrained(...), which follows tokenizer.json"
+)
+_OTHER_TOKENIZER = (
+    "if the job has such text, use a model with a byte-level or multilingual tokenizer"
 )
 
 
@@ -47,7 +56,8 @@ def file(job: Job, context: Context) -> Iterator[Outcome]:
 
     A tokenizer class may rebuild the rules and ignore those in the file. The job then trains on
     ids that the model was not made with, and that a server reading the file will not produce.
-    Differing ids are a warning; text that only the class loses is a failure.
+    Differing ids are a warning, unless they differ only where several spaces precede a digit, as
+    with stock SmolLM2. Text that only the class loses is a failure.
     """
     lost = {r.subject for r in context.results("tokenizer.text") if r.status == "fail"}
     return for_each_tokenizer(job, context, lambda each, name: judge_file(each, name in lost))
@@ -93,14 +103,14 @@ def judge_text(tokenizer: Tokenizer, has_data: bool = False) -> Outcome:
 
 
 def judge_file(tokenizer: Tokenizer, is_text_lost: bool = False) -> Outcome:
-    from trainworthy.probes.tokenizer_loading import BareTokenizer
+    from trainworthy.probes.tokenizer_kinds import BareTokenizer
 
     if tokenizer.file_text is None:
         return skipped("no tokenizer class stands over a tokenizer.json", applies=False)
     if is_text_lost:
         return skipped("tokenizer.text must pass first", blocked_by="tokenizer.text")
     kind = type(tokenizer.pretrained).__name__
-    samples = [*SAMPLES.values(), *_AWKWARD]
+    samples = [*SAMPLES.values(), *_AWKWARD, _RARE]
     try:
         bare = BareTokenizer(tokenizer.file_text)
         expected = bare.encode_all(samples, add_special=False)
@@ -115,8 +125,9 @@ def judge_file(tokenizer: Tokenizer, is_text_lost: bool = False) -> Outcome:
                 f"{_round_trip(tokenizer, sample)!r}."
             )
             return failed(summary, fix=_LOAD_THE_FILE)
-    if not differing:
-        return passed(f"{kind} and tokenizer.json agree on {len(samples)} texts")
+    if [sample for sample, _, _ in differing] in ([], [_RARE]):
+        agreed = f"{kind} and tokenizer.json agree on {len(samples) - len(differing)} texts"
+        return passed(agreed + "; they part only on several spaces before a digit" * len(differing))
     sample, by_file, by_class = differing[0]
     at = next(i for i, (a, b) in enumerate(zip_longest(by_file, by_class)) if a != b)
     ours, theirs = ([tokenizer.token(id) for id in ids[at : at + 3]] for ids in (by_class, by_file))
@@ -127,14 +138,6 @@ def judge_file(tokenizer: Tokenizer, is_text_lost: bool = False) -> Outcome:
         fix=_LOAD_THE_FILE,
         differing=len(differing),
     )
-
-
-_LOAD_THE_FILE = (
-    "load it with PreTrainedTokenizerFast.from_pretrained(...), which follows tokenizer.json"
-)
-_OTHER_TOKENIZER = (
-    "if the job has such text, use a model with a byte-level or multilingual tokenizer"
-)
 
 
 def _round_trip(tokenizer: Tokenizer, sample: str) -> str:
