@@ -17,6 +17,7 @@ from trainworthy.probes.ceiling import synchronize
 from trainworthy.probes.optimizers import make_optimizers
 from trainworthy.probes.training_step import Batch, TrainingStep, adapt, build_model
 
+PAIRS = 25  # both do the same matmuls, so the gap is a few percent, as is the noise of one pair
 SMALL = "llama3:layers=4,hidden=256,heads=4,kv_heads=2,mlp=768,vocab=4096"
 WIDE_VOCAB = "llama3:layers=2,hidden=256,heads=4,kv_heads=2,mlp=768,vocab=32768"
 CASES = {
@@ -71,7 +72,8 @@ def compare(name: str, job: Job, device: str) -> bool:
         TrainingStep(adapt(model, its_job), its_job, make_optimizers(model, "adamw"))
         for model, its_job in ((ours, job), (theirs, plain))
     ]
-    ratio, *times = side_by_side(*(partial(seconds, step, Batch(ids, ids)) for step in steps), 7)
+    timed = (partial(seconds, step, Batch(ids, ids)) for step in steps)
+    ratio, *times = side_by_side(*timed, PAIRS)
     rates = " against ".join(f"{ids.numel() / each:,.0f}" for each in times)
     step = f"{job.batch_size} x {job.seq_len}, {job.dtype or 'fp32'}"
     return verdict(f"{name}, {step}{', fused loss' * job.fused_loss} ({rates} tokens/s)", ratio, 1)

@@ -181,3 +181,12 @@ def test_a_back_end_can_be_forced():
     assert_close(build(LLAMA, attention="math", seed=0)(IDS), build(LLAMA, seed=0)(IDS))
     with pytest.raises(RuntimeError, match=r"No (viable|available)"):
         build(LLAMA, attention="cudnn")(IDS)  # a CPU has none
+
+
+@pytest.mark.parametrize("name", [LLAMA, NANOCHAT])
+def test_flops_do_not_shrink_with_a_ranks_shard(name):
+    model = build(name)
+    whole = model.flops_per_token(70)
+    for weight in model.parameters():
+        weight.data = weight.data.flatten()[: weight.numel() // 8]
+    assert model.flops_per_token(70) == whole

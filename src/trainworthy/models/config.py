@@ -55,10 +55,13 @@ class ModelConfig:
         """A tied table counts once."""
         tables = self.stored_vocab * self.hidden * (1 if self.tied else 2)
         attention = 2 * self.hidden * (self.heads + self.kv_heads) * self.head_dim
-        if self.family == "nanochat":
-            return tables + self.layers * (attention + 2 * self.hidden * self.mlp + 2)
-        block = attention + 3 * self.hidden * self.mlp + 2 * self.hidden
-        return tables + self.layers * block + self.hidden
+        mlp = (2 if self.family == "nanochat" else 3) * self.hidden * self.mlp
+        return tables + self.layers * (attention + mlp) + self.scales
+
+    @property
+    def scales(self) -> int:
+        """The parameters that are in no matrix: llama3's norms, and nanochat's two a block."""
+        return 2 * self.layers if self.family == "nanochat" else (2 * self.layers + 1) * self.hidden
 
 
 def parse(name: str, attention: str = "sdpa") -> ModelConfig:

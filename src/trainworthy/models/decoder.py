@@ -72,13 +72,14 @@ class Decoder(nn.Module):
     def flops_per_token(self, seq_len: int) -> int:
         """Of a forward and backward pass: 6·W + 12·L·H·Q·T (PaLM, appendix B).
 
-        The look-up table is no part of W, and a frozen weight costs 4, not 6.
+        The look-up table is no part of W, and a frozen weight costs 4, not 6. Sizes come from the
+        layers, since a sharded weight holds only its rank's part.
         """
         config = self.config
-        table = None if config.tied else self.model.embed_tokens.weight
-        weights = (each for each in self.parameters() if each is not table)
-        products = sum(each.numel() * (6 if each.requires_grad else 4) for each in weights)
-        return products + 12 * config.layers * config.heads * config.head_dim * seq_len
+        layers = (each for each in self.modules() if isinstance(each, nn.Linear))
+        products = sum(each.in_features * each.out_features * _cost(each) for each in layers)
+        attention = 12 * config.layers * config.heads * config.head_dim * seq_len
+        return products + config.scales * _cost(self.lm_head) + attention
 
     def _group_of(self, name: str, weight: nn.Parameter) -> str:
         if weight is self.lm_head.weight:
@@ -97,6 +98,10 @@ class Decoder(nn.Module):
         super()._apply(*arguments, **keywords)  # type: ignore[no-untyped-call]
         self._tie()  # `to_empty` gives each layer a weight of its own
         return self
+
+
+def _cost(layer: nn.Linear) -> int:
+    return 6 if layer.weight.requires_grad else 4
 
 
 def _first(x: Tensor, count: int, dim: int) -> Tensor:

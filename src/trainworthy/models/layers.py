@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trainworthy.models.config import ModelConfig
+from trainworthy.models.norm import rms_norm
 
 Rotation = tuple[Tensor, Tensor]  # cosines and sines, each [T, 1, Q]
 
@@ -25,10 +26,6 @@ _BACK_ENDS = {
 
 def linear(inputs: int, outputs: int) -> nn.Linear:
     return nn.Linear(inputs, outputs, bias=False)
-
-
-def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
-    return functional.rms_norm(x, x.shape[-1:], weight, eps)
 
 
 def rotation(seq_len: int, head_dim: int, base: float, device: torch.device) -> Rotation:

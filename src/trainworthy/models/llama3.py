@@ -9,7 +9,8 @@ from torch.nn import functional, init
 
 from trainworthy.models.config import ModelConfig
 from trainworthy.models.decoder import Decoder, Stack
-from trainworthy.models.layers import Attention, Rotation, linear, rms_norm, rotation
+from trainworthy.models.layers import Attention, Rotation, linear, rotation
+from trainworthy.models.norm import rms_norm
 
 ROTARY_BASE = 500_000
 NORM_EPS = 1e-5
