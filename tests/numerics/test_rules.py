@@ -174,3 +174,13 @@ def test_a_launch_decides_and_the_architectures_only_explain():
     assert outcome.status == "fail"
     assert "sm_75" in outcome.summary
     assert "sm_70" in outcome.fix
+
+
+def test_a_job_with_no_gpus_gets_the_cpu_beside_one():
+    assert devices.choose_devices("auto", {"cuda": 2}, gpus=0) == ["cpu"]
+    assert devices.choose_devices("auto", {"cuda": 2}, gpus=1) == ["cuda:0"]
+
+
+@pytest.mark.parametrize(("error", "grade"), [(5e-3, "correct"), (5e-2, "wrong")])
+def test_split_sums_excuse_only_as_much_as_rounding_their_parts_can(error, grade):
+    assert grade_matmul({**reading("bf16", error), "strict": reading("bf16")}).grade == grade

@@ -37,13 +37,15 @@ def native_dtypes(kind: str, facts: Facts) -> list[str]:
 
 def choose_devices(asked: str, found: Mapping[str, int], gpus: int | None = None) -> list[str]:
     """The job's devices among the accelerators `found`, counted by kind; empty if they are not."""
-    kind, _, index = (next(iter(found), "cpu") if asked == "auto" else asked).partition(":")
+    if asked == "auto":
+        asked = "cpu" if gpus == 0 else next(iter(found), "cpu")
+    kind, _, index = asked.partition(":")
     count = found.get(kind, 0)
     if index:
         return [asked] if int(index) < count else []
     if kind == "cpu" or (kind == "mps" and count):
         return [kind]
-    return [f"{kind}:{number}" for number in range(count)][:gpus]
+    return [f"{kind}:{number}" for number in range(count)][: gpus or None]
 
 
 def judge_absence(framework: str, asked: str, build: Facts, seen: Facts, python: Path) -> Outcome:

@@ -23,6 +23,7 @@ ATTENTION_LIMITS = {  # of the output; gradients get twice as much
 }
 ELEMENT_FACTOR = 8  # one element may be this many times past a limit on the norm
 OUTLIER_FACTOR = 12  # rounding leaves a product's worst element within 6 times the norm's error
+SPLIT_FACTOR = 2  # times the fail limit: a sum in 32 parts that are each rounded stays below
 
 ACCUMULATOR_SUM = 1020  # of 2^14, 1020 ones and -2^14: each term and the sum are exact in 16 bits
 
@@ -38,7 +39,19 @@ class Finding(NamedTuple):
 
 
 def grade_matmul(reading: Reading, tf32: bool = False) -> Finding:
-    return _grade(reading, tf32, is_attention=False)
+    """A reading that missed has a `strict` one beside it, taken with narrow reductions forbidden.
+
+    cuBLAS may split a sum and round each part, which torch allows by default. That is a setting,
+    and for the accumulator's probe to report.
+    """
+    found = _grade(reading, tf32, is_attention=False)
+    if "strict" not in reading or grade_matmul(reading["strict"]).grade != "correct":
+        return found
+    for part in reading["parts"].values():
+        most = SPLIT_FACTOR * MATMUL_LIMITS[part["dtype"]][1]
+        if part["error"] is None or part["error"] > most or part["element"] > ELEMENT_FACTOR * most:
+            return found
+    return Finding("correct", error=found.error)
 
 
 def grade_attention(reading: Reading, tf32: bool = False) -> Finding:

@@ -1,25 +1,27 @@
 """The probes of one dtype on one device, written once for both frameworks.
 
-They measure and judge nothing; `numerics.limits` describes their readings.
+They only measure; `numerics.limits` describes their readings.
 """
 
 import math
 import re
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, Protocol
 
 from trainworthy.context import Progress
 from trainworthy.errors import describe_error
-from trainworthy.numerics.limits import ACCUMULATOR_SUM
+from trainworthy.numerics.limits import ACCUMULATOR_SUM, grade_matmul
 from trainworthy.probes import reference
 from trainworthy.probes.reference import Array
 
 HEAD_WIDTH = 64
 _REFUSAL = re.compile(
     r"not (currently )?(supported|implemented)|unsupported|unimplemented|notimplemented"
-    r"|does(n't| not) support|only supports?|no (available kernel|viable backend|execution plans)",
+    r"|does(n't| not) support|only supports?"
+    r"|no (available kernel|kernel found|viable backend|(valid )?execution plans)",
     re.IGNORECASE,
 )
 
@@ -82,8 +84,10 @@ class Kernels(Protocol):
     def matmul(self, dtype: str, a: Array, b: Array, upstream: Array) -> dict[str, Array]:
         """The product by each of its routes, `the gradient of a` and `the gradient of b`."""
 
-    def multiply(self, dtype: str, a: Array, b: Array, strict: bool = False) -> Array:
-        """With `strict`, any setting that lets partial sums be rounded is off."""
+    def multiply(self, dtype: str, a: Array, b: Array) -> Array: ...
+
+    def exact_sums(self, dtype: str) -> AbstractContextManager[object]:
+        """Within it, any setting that lets partial sums be rounded is off."""
 
     def timed_matmul(self, dtype: str, a: Array, b: Array) -> Callable[[], object]:
         """A call that multiplies on the device, and waits for it."""
@@ -154,11 +158,19 @@ def _attention_problem(kind: type[Kernels], dtype: str, case: Case) -> tuple[Any
 def _matmul(kernels: Kernels, dtype: str) -> dict[str, Any]:
     inputs, (output, d_a, d_b) = _matmul_problem(type(kernels), dtype, kernels.shapes)
     gradients = {"the gradient of a": d_a, "the gradient of b": d_b}
-    parts = {}
-    for name, got in kernels.matmul(dtype, *inputs).items():
-        held_to = "fp32" if name.endswith("in fp32") else dtype
-        parts[name] = {"dtype": held_to, **reference.distance(got, gradients.get(name, output))}
-    return {"parts": parts}
+
+    def read() -> dict[str, Any]:
+        parts = {}
+        for name, got in kernels.matmul(dtype, *inputs).items():
+            held_to = "fp32" if name.endswith("in fp32") else dtype
+            parts[name] = {"dtype": held_to, **reference.distance(got, gradients.get(name, output))}
+        return {"parts": parts}
+
+    reading = read()
+    if dtype != "fp32" and grade_matmul(reading).grade != "correct":
+        with kernels.exact_sums(dtype):
+            reading["strict"] = read()
+    return reading
 
 
 def _default_precision(kernels: Kernels, dtype: str) -> dict[str, Any]:
@@ -173,15 +185,16 @@ def _accumulator(kernels: Kernels, dtype: str) -> dict[str, Any]:
     a, b = kernels.xp.ones_like(a), kernels.xp.ones_like(b)
     a[:, 0], a[:, 1:3], a[:, -1] = 2**14, 0, -(2**14)
 
-    def worst_sum(strict: bool) -> float | None:
-        sums = kernels.multiply(dtype, a, b, strict).reshape(-1)
+    def worst_sum() -> float | None:
+        sums = kernels.multiply(dtype, a, b).reshape(-1)
         worst = float(sums[abs(sums - ACCUMULATOR_SUM).argmax()])
         return worst if math.isfinite(worst) else None
 
-    total = worst_sum(strict=False)
+    total = worst_sum()
     if total == ACCUMULATOR_SUM:
         return {"sum": total}
-    return {"sum": total, "strict_sum": worst_sum(strict=True)}
+    with kernels.exact_sums(dtype):
+        return {"sum": total, "strict_sum": worst_sum()}
 
 
 def _slowdown(kernels: Kernels, dtype: str) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A device's free memory and its peak, and a limit that turns a lack of RAM into an exception."""
 
+import gc
 import re
 import sys
 from collections.abc import Iterator
@@ -31,6 +32,14 @@ def free_bytes(device: str) -> int | None:
         limits = cgroups.memory_limits()
         return machine.usable_ram(host["MemTotal"], host["MemAvailable"], limits).available_bytes
     return None
+
+
+def release(device: str) -> None:
+    """Give back what is no longer in use."""
+    gc.collect()
+    if device != "cpu":
+        with suppress(RuntimeError):  # after a device-side assert, every call to CUDA raises
+            getattr(torch, device.partition(":")[0]).empty_cache()
 
 
 def is_out_of_memory(error: BaseException) -> bool:

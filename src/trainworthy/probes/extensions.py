@@ -1,6 +1,6 @@
 """One small operation through each compiled package. Run by its path, in a process of its own.
 
-Each function returns its relative error against plain torch, or the reason why it does not apply.
+Each operation returns its relative error against plain torch, or the reason why it does not apply.
 """
 
 from collections.abc import Callable
@@ -78,22 +78,26 @@ def xformers_attention(device: str) -> float | str:
     return _attention(device, memory_efficient_attention)
 
 
-def triton_kernel(device: str) -> float | str:
-    if not device.startswith("cuda"):
-        return _NEEDS_GPU
+def doubling_kernel() -> Any:
     global tl  # Triton looks for a kernel's names among the globals
     import triton
     import triton.language as tl
 
-    def double(source: Any, target: Any) -> None:
+    # No annotations: Triton compiles them too, and refuses names that are not its own.
+    def double(source, target):  # type: ignore[no-untyped-def]
         offsets = tl.arange(0, 256)
         tl.store(target + offsets, 2 * tl.load(source + offsets))
 
-    double.__annotations__.clear()  # Triton would read them as the arguments' types
+    return triton.jit(double)
+
+
+def triton_kernel(device: str) -> float | str:
+    if not device.startswith("cuda"):
+        return _NEEDS_GPU
     values = _random(256).to(device)
     result = torch.empty_like(values)
     with torch.cuda.device(device):
-        triton.jit(double)[(1,)](values, result)
+        doubling_kernel()[(1,)](values, result)
     return _error(result, 2 * values)
 
 

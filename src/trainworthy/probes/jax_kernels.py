@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -108,8 +108,11 @@ class Kernels:
         names = ("the product", "the product in fp32", "the gradient of a", "the gradient of b")
         return dict(zip(names, self._run(products, dtype, a, b, upstream), strict=True))
 
-    def multiply(self, dtype: str, a: Array, b: Array, strict: bool = False) -> Array:
+    def multiply(self, dtype: str, a: Array, b: Array) -> Array:
         return self._run(lambda a, b: [a @ b], dtype, a, b)[0]
+
+    def exact_sums(self, dtype: str) -> AbstractContextManager[object]:
+        return nullcontext()  # JAX has no such setting
 
     def timed_matmul(self, dtype: str, a: Array, b: Array) -> Callable[[], object]:
         multiply = partial(jax.jit(jnp.matmul), *self._put(dtype, a, b))

@@ -48,9 +48,10 @@ def describe_build() -> dict[str, Any]:
 
 def _allows_tf32() -> bool:
     matmul = torch.backends.cuda.matmul
-    # Once the newer setting has been used, reading the older one raises.
-    precision = getattr(matmul, "fp32_precision", None)
-    return bool(precision == "tf32" if precision else matmul.allow_tf32)
+    try:  # once this newer setting has been used, reading the older one raises
+        return bool(matmul.fp32_precision == "tf32")
+    except (AttributeError, AssertionError):  # torch 2.0 raises the second for an unknown name
+        return bool(matmul.allow_tf32)
 
 
 def find_accelerators() -> dict[str, Any]:
@@ -133,12 +134,19 @@ class Kernels:
             "the gradient of b": d_b,
         }
 
-    def multiply(self, dtype: str, a: Tensor, b: Tensor, strict: bool = False) -> Tensor:
+    def multiply(self, dtype: str, a: Tensor, b: Tensor) -> Tensor:
         a, b = self._put(dtype, a, b)
-        if not strict or self.kind != "cuda":
-            return _fetch(a @ b)
-        with _matmul_setting(f"allow_{dtype}_reduced_precision_reduction", False):
-            return _fetch(a @ b)
+        return _fetch(a @ b)
+
+    @contextmanager
+    def exact_sums(self, dtype: str) -> Iterator[None]:
+        settings, name = torch.backends.cuda.matmul, f"allow_{dtype}_reduced_precision_reduction"
+        before = getattr(settings, name)
+        setattr(settings, name, False)
+        try:
+            yield
+        finally:
+            setattr(settings, name, before)
 
     def timed_matmul(self, dtype: str, a: Tensor, b: Tensor) -> Callable[[], object]:
         a, b = self._put(dtype, a, b)
@@ -185,16 +193,6 @@ def _both_ways(function: Callable[..., Tensor], upstream: Tensor, *inputs: Tenso
         torch.zeros_like(x) if g is None else g for x, g in zip(leaves, gradients, strict=True)
     )
     return [_fetch(each) for each in (output, *filled)]
-
-
-@contextmanager
-def _matmul_setting(name: str, value: object) -> Iterator[None]:
-    before = getattr(torch.backends.cuda.matmul, name)
-    setattr(torch.backends.cuda.matmul, name, value)
-    try:
-        yield
-    finally:
-        setattr(torch.backends.cuda.matmul, name, before)
 
 
 def _only(back_end: str) -> Any:

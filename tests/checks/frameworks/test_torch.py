@@ -210,3 +210,17 @@ def test_tf32_on_a_gpu_is_named_and_not_faulted(monkeypatch):
     result = run_group("torch", device="cuda:0")["matmul"]
     assert result.status == "pass"
     assert ("TF32" in result.summary) == (torch.cuda.get_device_capability(0) >= (8, 0))
+
+
+@pytest.mark.parametrize(
+    ("is_a_setting", "expected"), [(True, {"accumulation": "warn"}), (False, {"matmul": "fail"})]
+)
+def test_split_sums_that_torchs_own_setting_allows_are_one_warning(is_a_setting, expected):
+    def split(real, a, b):
+        is_allowed = torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction
+        if a.dtype != torch.bfloat16 or (is_a_setting and not is_allowed):
+            return real(a, b)
+        return sum(real(x, y) for x, y in zip(a.chunk(16, 1), b.chunk(16), strict=True))
+
+    with overridden("mm", split):
+        assert problems(run_group("torch", dtype=None)) == expected

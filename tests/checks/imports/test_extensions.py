@@ -56,6 +56,17 @@ def test_compile_without_a_compiler(monkeypatch):
     assert "g++" in outcome.fix
 
 
+def test_the_triton_kernel_compiles_for_a_gpu_that_is_not_here(monkeypatch, tmp_path):
+    triton = pytest.importorskip("triton", minversion="3.2")
+    from triton.backends.compiler import GPUTarget
+
+    from trainworthy.probes.extensions import doubling_kernel
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    source = triton.compiler.ASTSource(doubling_kernel(), {"source": "*fp32", "target": "*fp32"})
+    assert triton.compile(source, target=GPUTarget("cuda", 80, 32)).asm["cubin"]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "name", ["bitsandbytes", "flash_attn", "xformers", "triton", "torch_compile"]

@@ -35,7 +35,8 @@ def try_devices(name: str, job: Job, context: Context) -> Iterator[Outcome]:
         yield blocked(culprit)  # CUDA would wait for the same driver
         return
     context.progress("looking for devices")
-    seen = {"found": {}} if job.device == "cpu" else probes_of(name).find_accelerators()
+    stays_on_cpu = job.device == "cpu" or (job.device, job.gpus) == ("auto", 0)
+    seen = {"found": {}} if stays_on_cpu else probes_of(name).find_accelerators()
     seen |= view.describe()
     asked, chosen = job.device, devices.choose_devices(job.device, seen["found"], job.gpus)
     # As a mere prerequisite, this check leaves --gpus to the one that brought it along.

@@ -125,7 +125,7 @@ def _find_nvcc() -> tuple[str, str | None]:
 
 def _mention(job: Job, pattern: str) -> str | None:
     texts = [*job.imports, job.module or ""]
-    for file in filter(None, (job.script, *job.requirements)):
+    for file in filter(os.path.isfile, filter(None, (job.script, *job.requirements))):
         with suppress(ValueError, OSError):  # the checks that read these files say what is wrong
             texts.append(re.sub(r"#.*", "", read_text(file)))
     found = re.search(pattern, "\n".join(texts), re.MULTILINE)
