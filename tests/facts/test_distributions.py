@@ -1,7 +1,12 @@
 import os
 import sys
 from importlib import metadata
+from pathlib import Path
 
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from trainworthy.facts import distributions
 from trainworthy.facts.distributions import declarations, installed, normalise
 
 
@@ -56,3 +61,62 @@ def test_an_egg_declares_its_requirements_in_sections(bare):
         ["a>=1", 'b ; (os_name=="nt") and extra == "Fast_IO"'],
         {"fast-io"},
     )
+
+
+def plant(files):
+    folder = Path("site/kit-1.0.dist-info")
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    (found,) = installed(["site"]).values()
+    return found
+
+
+fields = st.sampled_from(
+    [
+        "Requires-Dist: a>=1",
+        "requires-dist:b ; extra == 'Fast_IO'",
+        "Requires-Dist: c\n  (<2)",
+        "Provides-Extra: Fast_IO",
+        "Author: Zo\xeb",
+        "License: MIT\n        \n        Version: 9\n\tRequires-Dist: no",
+        "Summary: " + "long " * 250,
+    ]
+)
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(fields, max_size=5).flatmap(
+        lambda more: st.permutations(["Name: My.Kit", "Version: 1.0+cpu", *more])
+    ),
+    st.sampled_from(["", "\n", "\n\nName: no\nRequires-Dist: no\n"]),
+    st.sampled_from(["\n", "\r\n"]),
+)
+def test_metadata_reads_as_the_standard_library_reads_it(lines, ending, newline):
+    found = plant({"METADATA": ("\n".join(lines) + ending).replace("\n", newline).encode()})
+    theirs = metadata.PathDistribution(Path(found.info_path))
+    assert (found.name, found.version) == (normalise(theirs.name), theirs.version)
+    assert declarations(found) == (
+        [" ".join(each.split()) for each in theirs.requires or ()],
+        set(map(normalise, theirs.metadata.get_all("Provides-Extra", []))),
+    )
+
+
+scraps = [b"Name:", b"Version: ", b'{"url":', b"[" * 2000, b"}", b",", b'"', b"\n", b"\r", b"a.py"]
+
+
+@settings(max_examples=100)
+@given(st.lists(st.sampled_from(scraps) | st.binary(max_size=3), max_size=8).map(b"".join))
+def test_any_bytes_in_a_dist_info_give_a_version_or_name_the_damage(raw):
+    found = plant(dict.fromkeys(["METADATA", "RECORD", "direct_url.json", "top_level.txt"], raw))
+    assert found.version == "1.0" if found.damage else found.version is not None
+    for read in ("declarations", "source", "modules_of", "recorded_files"):
+        getattr(distributions, read)(found)
+
+
+def test_a_pipe_or_an_endless_header_is_damage(bare):
+    os.mkfifo(bare.write("pipe-1.0.dist-info/RECORD").with_name("METADATA"))
+    bare.write("endless-1.0.dist-info/METADATA", "X: y\n" * 2**20 + "Name: endless\nVersion: 1\n")
+    found = installed([str(bare.site_packages)])
+    assert [bool(each.damage) for each in found.values()] == [True, True]

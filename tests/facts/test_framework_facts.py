@@ -1,10 +1,8 @@
-import os
 import sys
-from pathlib import Path
 
 import pytest
 
-from trainworthy.facts.frameworks import describe_cpu, is_built_for_gpus, load
+from trainworthy.facts.frameworks import describe_cpu, is_built_for_gpus
 
 
 @pytest.mark.parametrize(
@@ -28,11 +26,3 @@ def test_cpu_features(tmp_path):
     assert describe_cpu(cpuinfo) == {"name": "CPU", "features": []}
     cpuinfo.write_text("model name\t: Xeon\nflags\t\t: avx2 f16c amx_bf16\n\nmodel name\t: other\n")
     assert describe_cpu(cpuinfo) == {"name": "Xeon", "features": ["amx_bf16"]}
-
-
-@pytest.mark.parametrize(("folder", "is_kept"), [("new/cache", True), ("file/cache", False)])
-def test_a_worker_goes_on_without_a_cache_that_cannot_be_made(monkeypatch, folder, is_kept):
-    Path("file").touch()
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", folder)
-    load("json")
-    assert ("TORCHINDUCTOR_CACHE_DIR" in os.environ, os.listdir()) == (is_kept, ["file"])

@@ -1,11 +1,9 @@
-import json
 from pathlib import Path
 
 import pytest
 
 from trainworthy.facts.frameworks import frameworks_used
 from trainworthy.facts.program import Program
-from trainworthy.facts.source import LARGEST_SOURCE_BYTES
 from trainworthy.job import Job
 
 
@@ -37,45 +35,6 @@ def test_a_job_implies_its_frameworks(source, options, expected):
     Path("helper.py").write_text("import helper, flax.linen")
     Path("train.py").write_text(source)
     assert frameworks_used(Job(script=Path("train.py"), **options)) == expected
-
-
-@pytest.mark.parametrize(
-    "content",
-    [b"\xef\xbb\xbfimport a\r\n\r\nimport b\r\n", b"# coding: latin-1\nimport a, b  # \xe9"],
-)
-def test_scripts_are_decoded_as_python_decodes_them(content):
-    assert required(program(content)) == ["a", "b"]
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "words"),
-    [
-        ("a.py", "import a".encode("utf-16"), "UTF-16"),
-        ("a.py", b"x = 1\nreturn", "line 2 of a.py"),
-        ("a.py", b"#" * (LARGEST_SOURCE_BYTES + 1), "over the limit"),
-        ("a.py", b"x = " + b"1+" * 50_000 + b"1", "a.py"),
-        ("a.ipynb", b'{"cells": [', "not JSON"),
-        ("a.ipynb", b"[1]", "no list of cells"),
-    ],
-    ids=["utf-16", "return", "huge", "deep", "cut-off", "other-json"],
-)
-def test_a_file_that_cannot_be_read_is_a_flaw(name, content, words):
-    ((flaw, _),) = program(content, name).flaws
-    assert words in f"{flaw.place} {flaw.problem}"
-
-
-def test_notebook_cells():
-    cells = [
-        ["!echo it's \\\n", "  on two lines\n", "if True:\n", "    %time f()\n", "import a"],
-        ["x = (5\n", "%y)\n", "await x\n", "import b"],
-        ["files = !ls\n", "a.b?\n", "pip install c\n", "import c"],
-        ["%%capture\n", "import d"],
-        ["%%bash\n", "import no"],
-    ]
-    content = [{"cell_type": "code", "source": each} for each in cells]
-    content.append({"cell_type": "markdown", "source": "import no"})
-    found = program(json.dumps({"cells": content}).encode("utf-16"), "a.ipynb")
-    assert (required(found), found.flaws) == (["a", "b", "c", "d"], [])
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from pip_requirements_parser import RequirementsFile
 
 from trainworthy.facts.distributions import normalise
-from trainworthy.facts.requirements import MAX_DEPTH, MAX_LINES, read_requirements
+from trainworthy.facts.requirements import MOST_DEPTH, MOST_LINES, read_requirements
 
 
 def read(text, encoding="utf-8", **variables):
@@ -132,7 +132,7 @@ def test_includes_that_cannot_be_read():
     os.mkfifo("pipe")
     Path("big.txt").write_bytes(b"#" * 5_000_000)
     Path("mixed.txt").write_bytes(b"a\n" + "b\nc\n".encode("utf-16-le"))
-    for depth in range(MAX_DEPTH + 1):
+    for depth in range(MOST_DEPTH + 1):
         Path(f"{depth}.txt").write_text(f"-r {depth + 1}.txt")
     targets = ["gone.txt", "pipe", "big.txt", "mixed.txt", "0.txt", "https://example.org/r.txt"]
     causes = ["No such file", "regular file", "4 MiB", "second encoding", "deeper", "never fetched"]
@@ -142,5 +142,47 @@ def test_includes_that_cannot_be_read():
 
 
 def test_too_many_lines_are_refused_once():
-    (remark,) = read("--pre\n" * (MAX_LINES + 5)).remarks
-    assert remark.place.line == MAX_LINES + 1
+    (remark,) = read("--pre\n" * (MOST_LINES + 5)).remarks
+    assert remark.place.line == MOST_LINES + 1
+
+
+@settings(max_examples=100)
+@given(st.binary(max_size=60))
+def test_any_bytes_give_pins_or_remarks(raw):
+    Path("r.txt").write_bytes(raw)
+    found = read_requirements([Path("r.txt")], {})
+    assert all(each.problem and each.advice for each in found.remarks)
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [
+        ("name: job\ndependencies:\n  - python=3.11\n  - pip:\n    - torch\n", "conda environment"),
+        ("# platform: linux-64\nnumpy=1.26.4=py311h08b1b3b_0\npip=24.0=py311_0\n", "conda's list"),
+        ("Package Version\n------- -------\ntorch   2.13.0\n", "pip list"),
+        ('[project]\nname = "job"\ndependencies = [\n  "torch",\n]\n', "pyproject.toml"),
+        ('version = 1\n\n[[package]]\nname = "torch"\n', "lock file"),
+        ('[packages]\ntorch = "*"\n', "Pipenv"),
+        ("from setuptools import setup\nsetup(\n)\n", "setup.py"),
+        ("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "Git LFS"),
+        ("\n<!DOCTYPE html>\n<html>\n<title>404</title>\n", "web page"),
+    ],
+)
+def test_a_file_of_another_kind_is_one_remark_that_names_it(text, kind):
+    found = read(text)
+    ((_, _, problem, _),) = found.remarks
+    assert (kind in problem, found.pins) == (True, [])
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("a; os_name == \u201cnt\u201d", "curly quotes"),
+        ("\u2013r base.txt", "long dashes"),
+        ("pip install a b", "leave out"),
+        ("a=1.2", "write =="),
+    ],
+)
+def test_a_usual_slip_gets_its_own_advice(line, advice):
+    (remark,) = read(line).remarks
+    assert advice in remark.advice

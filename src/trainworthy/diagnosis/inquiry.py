@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from glob import escape, glob
@@ -18,9 +17,9 @@ from trainworthy.facts.ecosystem import ML_PACKAGES, PROJECT_OF
 from trainworthy.facts.interpreter import has_code
 from trainworthy.facts.other_interpreters import other_interpreters
 from trainworthy.facts.program import Program, Step
-from trainworthy.facts.source import Flaw, Import, shown
+from trainworthy.facts.source import Import, shown
 from trainworthy.job import Job
-from trainworthy.outcome import Outcome, Status, failed, warned
+from trainworthy.outcome import Outcome, Status
 from trainworthy.probes.import_trial import Attempt, Trial, try_imports
 from trainworthy.registry import FRAMEWORKS
 from trainworthy.units import listing
@@ -232,22 +231,6 @@ class Inquiry:
                 if "hang" in kinds or self._try(alone, is_beside_entry=False).failed:
                     return name
         return None
-
-
-def judge_flaw(flaw: Flaw, is_reached: bool) -> Outcome:
-    version = "Python {}.{}".format(*sys.version_info)
-    if flaw.line:
-        summary = f"{flaw.place} is not valid in {version}: {flaw.problem}"
-        fix = f"correct {flaw.place}, or use the Python that it was written for"
-    else:
-        summary = f"{flaw.file} cannot be read as the job's code: {flaw.problem}"
-        fix = "name a Python file or a notebook, saved as UTF-8"
-    is_ours = "over the limit" in flaw.problem  # Python itself would run it
-    ending = "its imports were not checked" if is_ours else "the job will stop there"
-    ending += "" if is_reached or is_ours else " if it imports that file"
-    return (failed if is_reached and not is_ours else warned)(
-        f"{summary}; {ending}.", fix=fix, subject=flaw.file, cause="source", line=flaw.line
-    )
 
 
 def _culprit(attempt: Attempt) -> str:

@@ -15,6 +15,7 @@ from trainworthy.facts.ecosystem import PROJECT_OF
 
 _HEAD_BYTES = 1024  # the name and the version come first in all but hand-made files
 _HEADER_LIMIT_BYTES = 4 * 2**20  # some hold whole licences
+_READING = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 _METADATA_FILES = {".dist-info": "METADATA", ".egg-info": "PKG-INFO"}
 # Compiled here, since they run once for each of what may be a thousand distributions.
 _SEPARATORS = re.compile(r"[-_.]+")
@@ -125,7 +126,7 @@ def source(distribution: Distribution) -> Source | None:
     try:
         record = json.loads(_sibling(distribution, "direct_url.json"))
         return Source(str(record["url"]), str(record.get("vcs_info", {}).get("commit_id", "")))
-    except (ValueError, LookupError, TypeError, AttributeError):
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return None
 
 
@@ -191,7 +192,7 @@ def _read(folder: str, entry: str, metadata_file: str) -> Distribution:
 
 def _header(file: str, limit_bytes: int) -> str:
     """The whole lines before the description within the first bytes, each after a line break."""
-    descriptor = os.open(file, os.O_RDONLY)
+    descriptor = os.open(file, _READING)
     try:
         raw = os.read(descriptor, limit_bytes)
     finally:

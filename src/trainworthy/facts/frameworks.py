@@ -1,7 +1,6 @@
 """Which frameworks a job uses, and loading one."""
 
 import gc
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -53,28 +52,17 @@ def why_unused(name: str, job: Job) -> str | None:
 
 
 def load(name: str) -> ModuleType:
-    """Import a framework, which its worker may have begun to do before any check ran.
+    """Import a library. For a framework, its worker may have done so before any check ran.
 
     A failure is remembered: a second attempt would trip over the remains of the first, and
     raise something that hides the cause.
     """
     if name not in _failures:
-        _drop_impossible_cache()
         try:
             return import_module(name)
         except (Exception, SystemExit) as error:
             _failures[name] = error
     raise _failures[name]
-
-
-def _drop_impossible_cache() -> None:
-    """`machine.compile-cache` reports it. Left in force, it would fail every check of a model."""
-    folder = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
-    if folder and not os.path.isdir(folder):
-        from trainworthy.facts.writing import write_error
-
-        if write_error(Path(folder)):
-            del os.environ["TORCHINDUCTOR_CACHE_DIR"]
 
 
 @contextmanager

@@ -21,9 +21,9 @@ from packaging.version import InvalidVersion, Version
 from trainworthy.facts.distributions import normalise
 from trainworthy.textfile import UnreadableFileError, read_text
 
-MAX_DEPTH = 32
-MAX_LINES = 20_000  # in all files together, without comments and continuations
-MAX_LINE_LENGTH = 4096  # without comments and hashes
+MOST_DEPTH = 32
+MOST_LINES = 20_000  # in all files together, without comments and continuations
+LONGEST_LINE = 4096  # without comments and hashes
 
 _VARIABLE = re.compile(r"\$\{([A-Z0-9_]+)\}")
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://|file:|(git|hg|svn|bzr)\+[\w.-]+[@:]", re.IGNORECASE)
@@ -45,6 +45,20 @@ _SWITCHES = {"--no-index", "--pre", "--prefer-binary", "--require-hashes", "--no
 _OPTIONS = {*_SHORT_OPTIONS.values(), *_INDEX_OPTIONS, *_SWITCHES, "--hash", "--use-feature"}
 _OPTIONS |= {"--no-binary", "--only-binary", "--all-releases", "--only-final"}
 _OPTIONS |= {"--global-option", "--install-option"}
+_OTHER_KINDS = (  # what no requirements file holds, what that shows, and what exports one
+    (r"^dependencies:", "a conda environment", "pip freeze"),
+    (
+        r"^@EXPLICIT|^# packages in environment at|^[\w.-]+=\d[^=\s]*=\w",
+        "conda's list",
+        "pip freeze",
+    ),
+    (r"^Package +Version\b", "the table of `pip list`", "pip freeze"),
+    (r"^\[tool\.poetry\]|^python-versions = ", "a file of Poetry's", "poetry export"),
+    (r"^\[(project|build-system)\]", "a pyproject.toml", "uv pip compile pyproject.toml"),
+    (r"^\[\[packages?\]\]", "a lock file", "uv export"),
+    (r'^\[packages\]|^ {,4}"_meta":', "a file of Pipenv's", "pipenv requirements"),
+    (r"^(from|import) setuptools\b", "a setup.py", "uv pip compile setup.py"),
+)
 
 
 class Place(NamedTuple):
@@ -127,36 +141,46 @@ class _Reader:
             return
         self._seen.add(identity)
         try:
-            if depth > MAX_DEPTH:
-                raise UnreadableFileError(f"includes nest deeper than the limit of {MAX_DEPTH}")
+            if depth > MOST_DEPTH:
+                raise UnreadableFileError(f"includes nest deeper than the limit of {MOST_DEPTH}")
             if os.path.exists(file) and not os.path.isfile(file) and str(file) != os.devnull:
                 raise UnreadableFileError(f"{file} is not a regular file")  # a pipe would hang
             text = read_text(file)
         except UnreadableFileError as error:
             cause = str(error).replace(str(file), shown, 1)
-            problem = f"includes a file that gives no pins: {cause}" if at.line else cause
-            self._remark(at, "unreadable", problem, f"restore {shown}, or name another file")
+            self._refuse_file(at, cause, f"restore {shown}, or name another file")
             return
+        for pattern, kind, export in _OTHER_KINDS:
+            if re.search(pattern, text, re.MULTILINE):
+                cause = (
+                    f"{shown} is {kind} and not a requirements file, so no pin in it was checked"
+                )
+                self._refuse_file(at, cause, f"name what this writes: {export} > requirements.txt")
+                return
         for number, line in _logical_lines(text):
             place = Place(shown, number, at.top_file)
             self._lines += 1
-            if self._lines == MAX_LINES + 1:
-                problem = f"is past the limit of {MAX_LINES:,} lines, and the rest was not read"
+            if self._lines == MOST_LINES + 1:
+                problem = f"is past the limit of {MOST_LINES:,} lines, and the rest was not read"
                 self._remark(place, "unreadable", problem, "name only the files that the job needs")
-            if self._lines > MAX_LINES:
+            if self._lines > MOST_LINES:
                 return
             if "\0" in line:
                 problem = "is binary or in a second encoding, and the rest was not read"
                 self._remark(place, "unreadable", problem, "save the whole file as UTF-8 text")
                 return
-            if len(line) > MAX_LINE_LENGTH:
-                problem = f"is longer than the limit of {MAX_LINE_LENGTH:,} characters"
+            if len(line) > LONGEST_LINE:
+                problem = f"is longer than the limit of {LONGEST_LINE:,} characters"
                 self._remark(place, "unreadable", problem)
                 continue
             try:
                 self._read_line(line, file, place, constraint, depth)
             except (ValueError, RecursionError):  # the parser's own message quotes the secrets
                 self._remark(place, "unreadable", *self._explain(line))
+
+    def _refuse_file(self, at: Place, cause: str, advice: str) -> None:
+        problem = f"includes a file that gives no pins: {cause}" if at.line else cause
+        self._remark(at, "unreadable", problem, advice)
 
     def _read_line(
         self, written: str, file: Path, place: Place, constraint: bool, depth: int
@@ -218,6 +242,10 @@ class _Reader:
         unset = [name for name in _VARIABLE.findall(written) if not self._variables.get(name)]
         if unset:
             return problem, f"set the variable {unset[0]}, which that line uses"
+        if re.search("[\u2010-\u201f\u2264\u2265]", written):
+            return problem, "retype its curly quotes, long dashes and other signs in plain ASCII"
+        if re.match(r"[!%]?(python3? -m )?pip3? install ", written):
+            return problem, "leave out `pip install`, and put each package on a line of its own"
         if re.match(r"[\w.-]+\s*=\s*\d", written):
             return problem, "write == between the name and the version"
         return problem, "correct that line: it should read like name==1.2 or name[extra]>=1.2,<2"
@@ -231,7 +259,7 @@ class _Reader:
 def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
     """Lines joined at backslashes, without comments and hashes, by the number of their first."""
     # Joining files leaves byte-order marks inside; copying from a page, spaces that do not break.
-    lines = text.replace("\ufeff", "").replace("\xa0", " ").split("\n")
+    lines = re.sub("[\ufeff\u200b]", "", text).replace("\xa0", " ").split("\n")
     parts: list[str] = []
     for number, physical in enumerate([*lines, ""], start=1):
         line = "" if physical.lstrip().startswith("#") else physical.rstrip()

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import ast
-import json
 import os
 import re
-import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainworthy.textfile import UnreadableFileError, read_text
+from trainworthy.facts import notebooks
+from trainworthy.textfile import impostor, read_text
 from trainworthy.units import MIB, format_size
 
 LARGEST_SOURCE_BYTES = 4 * MIB
@@ -23,11 +21,7 @@ _PLATFORM_TEST = (
     r"TYPE_CHECKING|^(False|0|MYPY)$|platform|os\.name|version_info|find_spec|available|get_ipython"
     r"|sys\.modules|(?i:\b_?(has|have)_|windows|darwin|macos|linux|colab|kaggle)"
 )
-_PYTHON_CELL_MAGICS = ("time", "timeit", "capture", "prun", "debug")
-_MAGIC = (
-    r"(?m)^([ \t]*)(?:(?:[\w, ]+=[ \t]*)?(?:%+[A-Za-z]|!(?!=))|\?|[\w.]+\?+[ \t]*$"
-    r"|(?:pip|conda|cd|ls|mkdir|rm|cp|mv|cat)[ \t]+[\w./~-])(?:.*\\\n)*.*"
-)
+_LONGEST_PATH = 4096
 _PATH_FUNCTIONS: dict[str, Any] = {
     **dict.fromkeys(("abspath", "absolute"), os.path.abspath),
     **dict.fromkeys(("realpath", "resolve"), os.path.realpath),
@@ -72,35 +66,39 @@ class Flaw(NamedTuple):
     place: str
     problem: str
     line: int | None = None
+    is_past_limit: bool = False  # of ours: Python itself may run it
 
 
 class Source(NamedTuple):
     steps: Sequence[Import | Setting] = ()
     flaws: Sequence[Flaw] = ()
-    installs: Sequence[str] = ()  # the words of a notebook's own install commands
+    installs: Sequence[str] = ()  # words that may name what a notebook installs itself
+
+
+class _LimitError(ValueError):
+    pass
 
 
 def read_source(path: str, package: str = "", is_entry: bool = False) -> Source:
     """`package` is what the file's relative imports start from."""
     name = shown(path)
     try:
+        if not os.path.isfile(path):
+            raise ValueError(
+                "it is a folder" if os.path.isdir(path) else "it is not a regular file"
+            )
         if path.lower().endswith(".ipynb"):
             return _read_notebook(path)
-        if not os.path.isfile(path):
-            raise ValueError("it is not a regular file")
-        with open(path, "rb") as file:
-            raw = file.read(LARGEST_SOURCE_BYTES + 1)
-        if len(raw) > LARGEST_SOURCE_BYTES:
-            raise ValueError(f"it is over the limit of {format_size(LARGEST_SOURCE_BYTES)}")
-        if b"\0" in raw:
-            raise ValueError("it is UTF-16 or not text, and Python reads neither")
-        tree = _parse(raw, compiles=is_entry)
-        return Source(list(_Reader(path, package, is_entry).read(tree, name)))
+        return _read_module(path, package, is_entry)
     except SyntaxError as error:
-        return Source(flaws=[_syntax_flaw(name, name, error)])
-    except (OSError, ValueError, RecursionError, MemoryError) as error:
-        problem = getattr(error, "strerror", None) or str(error) or "it is nested too deeply"
-        return Source(flaws=[Flaw(name, name, problem)])
+        flaw = _syntax_flaw(name, name, error)
+    except (RecursionError, MemoryError):  # the second is how Python's parser says so
+        flaw = Flaw(name, name, "it is nested too deeply", is_past_limit=True)
+    except (OSError, ValueError) as error:
+        problem = getattr(error, "strerror", None) or str(error)
+        problem = problem.replace(path, "it", 1)
+        flaw = Flaw(name, name, problem, is_past_limit=isinstance(error, _LimitError))
+    return Source(flaws=[flaw])
 
 
 def shown(path: str) -> str:
@@ -108,13 +106,40 @@ def shown(path: str) -> str:
     return path.removeprefix(os.path.join(os.getcwd(), ""))
 
 
+def _read_module(path: str, package: str, is_entry: bool) -> Source:
+    _refuse_large("it", os.path.getsize(path), LARGEST_SOURCE_BYTES)
+    raw = Path(path).read_bytes()
+    if words := impostor(raw.decode(errors="replace")):
+        raise ValueError(f"it is {words}")
+    if b"\0" in raw:
+        raise ValueError("it is UTF-16 or holds NUL bytes, and Python reads neither")
+    if is_entry:
+        _refuse_undecodable(raw)
+    tree = _parse(raw, compiles=is_entry)
+    return Source(list(_Reader(path, package, is_entry).read(tree, shown(path))))
+
+
+def _refuse_large(what: str, size_bytes: int, limit_bytes: int) -> None:
+    if size_bytes > limit_bytes:
+        raise _LimitError(f"{what} is over the limit of {format_size(limit_bytes)}")
+
+
+def _refuse_undecodable(raw: bytes) -> None:
+    """An imported module may hold any bytes in a comment, but the file that Python runs may not."""
+    is_declared = re.match(rb"\xef\xbb\xbf|(?:[ \t\f]*(?:#.*|\r)?\n)?[ \t\f]*#.*?coding[:=]", raw)
+    try:
+        raw.decode("latin-1" if is_declared else "utf-8")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line} is not UTF-8, and it declares no other encoding") from None
+
+
 def _parse(text: str | bytes, compiles: bool = False) -> ast.Module:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        tree = ast.parse(text)
-        if compiles:  # some errors, such as a stray `return`, show only now
-            compile(tree, "<entry point>", "exec", dont_inherit=True)
-    return tree
+        if compiles:  # some errors, such as a stray `return`, show only so
+            compile(text, "<entry point>", "exec", dont_inherit=True)
+        return ast.parse(text)
 
 
 def _syntax_flaw(file: str, unit: str, error: SyntaxError) -> Flaw:
@@ -123,51 +148,24 @@ def _syntax_flaw(file: str, unit: str, error: SyntaxError) -> Flaw:
 
 
 def _read_notebook(path: str) -> Source:
-    name = shown(path)
-    reader = _Reader(path, "", is_entry=True)
+    _refuse_large("it", os.path.getsize(path), LARGEST_NOTEBOOK_BYTES)
+    cells = notebooks.code_cells(read_text(Path(path), LARGEST_NOTEBOOK_BYTES))
+    _refuse_large("its code", sum(len(cell) for _, cell in cells), LARGEST_SOURCE_BYTES)
+    name, reader = shown(path), _Reader(path, "", is_entry=True)
     steps: list[Import | Setting] = []
-    flaws, installs = [], []
-    for number, code in _code_cells(path):
-        for words in re.findall(r"\b(?:pip3?|conda|mamba) +install\b((?:.*\\\n)*.*)", code):
-            installs += re.findall(r"[A-Za-z][\w.-]*", words)
-        magic = re.match(r"\s*%%(\w+)(.*)", code)
-        if magic and magic[1] not in _PYTHON_CELL_MAGICS:
-            if magic[1] in ("writefile", "file"):  # it may write a module that it then imports
-                installs += re.findall(r"(\w+)\.py\b", magic[2])
+    flaws, installs = [], list[str]()
+    for number, cell in cells:
+        installs += notebooks.provided_by(cell, Path(path).parent)
+        if not notebooks.is_python(cell):
             continue
-        if re.search(r"(?m)^\s*%cd\b", code):
+        if notebooks.changes_folder(cell):
             steps.append(Setting("prepend", None))
         unit = f"cell {number} of {name}"
         try:
-            steps += reader.read(_parse_cell(code), unit)
+            steps += reader.read(notebooks.parse_cell(cell, _parse), unit)
         except SyntaxError as error:
             flaws.append(_syntax_flaw(name, unit, error))
     return Source(steps, flaws, installs)
-
-
-def _code_cells(path: str) -> list[tuple[int, str]]:
-    if not os.path.isfile(path):
-        raise ValueError("it is not a regular file")
-    try:
-        cells = json.loads(read_text(Path(path), LARGEST_NOTEBOOK_BYTES))["cells"]
-        return [
-            (number, "".join(cell.get("source", "")).replace("\r\n", "\n"))
-            for number, cell in enumerate(cells, start=1)
-            if cell["cell_type"] == "code"
-        ]
-    except UnreadableFileError:
-        raise
-    except json.JSONDecodeError as error:
-        raise ValueError(f"it is not JSON (line {error.lineno}: {error.msg})") from None
-    except (LookupError, TypeError, AttributeError):
-        raise ValueError("it has no list of cells, as a notebook of format 4 has") from None
-
-
-def _parse_cell(code: str) -> ast.Module:
-    with suppress(SyntaxError):  # as it is first: a line inside brackets may start with `%`
-        return _parse(code)
-    python = re.sub(_MAGIC, lambda line: f"{line[1]}pass" + "\n" * line[0].count("\n"), code)
-    return _parse(textwrap.dedent(python))
 
 
 class _Reader:
@@ -292,9 +290,11 @@ class _Reader:
     def _string(self, node: ast.expr | None) -> str | None:
         """The value of an expression made of strings and the usual path functions."""
         try:
-            return self._evaluate(node)
-        except (LookupError, TypeError, ValueError, OSError):
+            text = self._evaluate(node)
+        except (LookupError, TypeError, ValueError, OSError, RecursionError):
             return None
+        # Unbounded, `s = f"{s}{s}"` would double with each line.
+        return text if len(text) <= _LONGEST_PATH and "\0" not in text else None
 
     def _evaluate(self, node: ast.expr | None) -> str:
         match node:
@@ -308,9 +308,8 @@ class _Reader:
                 return self._evaluate(inner)
             case ast.BinOp(left=left, op=ast.Add() | ast.Div() as operator, right=right):
                 first, second = self._evaluate(left), self._evaluate(right)
-                if len(first) + len(second) < 4096:
-                    is_sum = isinstance(operator, ast.Add)
-                    return first + second if is_sum else os.path.join(first, second)
+                is_sum = isinstance(operator, ast.Add)
+                return first + second if is_sum else os.path.join(first, second)
             case ast.Attribute(value=inner, attr="parent"):
                 return str(Path(self._evaluate(inner)).parent)
             case ast.Subscript(ast.Attribute(inner, "parents"), ast.Constant(int(index))):

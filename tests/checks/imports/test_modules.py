@@ -340,9 +340,11 @@ def test_a_copy_from_outside_the_environment(bare, tmp_path, variable):
 
 def test_a_cache_that_cannot_be_made_is_one_failure(bare):
     bare.write("torch/__init__.py")
-    bare.write("torch/_dynamo.py", "import os; os.makedirs(os.environ['TORCHINDUCTOR_CACHE_DIR'])")
+    cache = "os.environ['TORCHINDUCTOR_CACHE_DIR']"
+    bare.write("torch/_dynamo.py", f"import os; os.makedirs({cache}, exist_ok=True)")
     write("train.py", "import torch._dynamo, absent")
-    run = check(bare, env={"TORCHINDUCTOR_CACHE_DIR": Path("train.py/a/b").absolute()})
+    variables = {"TORCHINDUCTOR_CACHE_DIR": Path("train.py/a/b").absolute()}
+    run = check(bare, select="imports,machine.compile-cache", env=variables)
     assert run.ids("fail") == ["machine.compile-cache", "imports.modules"], run.text
     assert run.result("imports.modules", "absent")["status"] == "fail"
 

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from trainworthy.checks.packages.requirements import MOST_RESULTS, requirements
+from trainworthy.checks.crowding import MOST_RESULTS
+from trainworthy.checks.packages.requirements import requirements
 from trainworthy.context import Context
 from trainworthy.facts.interpreter import describe_interpreter
 from trainworthy.job import Job

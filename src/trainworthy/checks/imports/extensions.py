@@ -11,7 +11,7 @@ from trainworthy import fixes
 from trainworthy.checks.imports.modules import findings_of
 from trainworthy.context import Context
 from trainworthy.facts import distributions
-from trainworthy.facts.ecosystem import modules_of_options
+from trainworthy.facts.ecosystem import modules_of_options, names_its_code
 from trainworthy.facts.interpreter import has_code
 from trainworthy.job import Job
 from trainworthy.outcome import Outcome, blocked, failed, passed, skipped, warned
@@ -38,7 +38,7 @@ def _imports(job: Job, module: str) -> bool:
     """Whether the job is sure to import it."""
     if module in modules_of_options(job):
         return True
-    if not (job.script or job.module or job.imports):
+    if not names_its_code(job):
         return False
     from trainworthy.facts.program import program_of
 

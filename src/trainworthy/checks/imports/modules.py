@@ -5,13 +5,13 @@ Between the two, the `packages` group can claim a failure that its metadata expl
 
 from __future__ import annotations
 
-import re
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from trainworthy.checks.crowding import at_most
+from trainworthy.checks.frameworks.roles import is_selected
 from trainworthy.context import Context
 from trainworthy.facts.ecosystem import ML_PACKAGES, modules_of_options, names_its_code
 from trainworthy.facts.frameworks import frameworks_used
@@ -24,10 +24,9 @@ from trainworthy.units import listing, plural
 
 if TYPE_CHECKING:
     from trainworthy.facts.program import Program
+    from trainworthy.facts.source import Flaw
 
-MOST_FINDINGS = 30
 _EXPLAINING = ("packages.requirements", "packages.metadata", "packages.conflicts")
-_CACHES = "machine.compile-cache"
 _GPUS = "facts.gpus"  # read first: an import may take GPU memory, which would look like a rival's
 
 
@@ -71,7 +70,7 @@ def load(job: Job, context: Context) -> Outcome:
 @check(
     "imports.modules",
     after=["imports.load"],
-    uses=[*_EXPLAINING, _CACHES],
+    uses=_EXPLAINING,
     skip_if=_nothing_to_import,
 )
 def modules(job: Job, context: Context) -> Iterator[Outcome]:
@@ -86,18 +85,14 @@ def modules(job: Job, context: Context) -> Iterator[Outcome]:
     if "findings" not in context.data("imports.load"):
         yield skipped("imports.load did not run")
         return
-    findings = sorted(findings_of(context), key=lambda each: each.status == "warn")
-    for finding in findings[:MOST_FINDINGS]:
-        yield _left_to_another(finding, job, context) or finding
-    if rest := findings[MOST_FINDINGS:]:
-        names = listing((each.subject for each in rest), most=10)
-        summary = f"{plural(len(rest), 'more import')} cannot be made: {names}."
-        yield Outcome(rest[0].status, summary, "mend those above, and run this again")
+    findings = findings_of(context)
+    judged = (_left_to_another(each, job, context) or each for each in findings)
+    yield from at_most(judged, "failed import")
     if not findings:
         yield passed(f"all load in {job.python}")
 
 
-@check("imports.installed", where="fresh", slow=True, uses=["imports.load", _GPUS, _CACHES])
+@check("imports.installed", where="fresh", slow=True, uses=["imports.load", _GPUS])
 def installed(job: Job, context: Context) -> Iterator[Outcome]:
     """Every well-known ML package that is installed can be imported.
 
@@ -142,7 +137,6 @@ def _search_path(module: str | None) -> Sequence[str]:
 
 
 def _source_findings(job: Job, program: Program) -> Iterator[Outcome]:
-    from trainworthy.diagnosis.inquiry import judge_flaw
     from trainworthy.facts.program import MOST_FILES
     from trainworthy.facts.source import Import
 
@@ -155,7 +149,7 @@ def _source_findings(job: Job, program: Program) -> Iterator[Outcome]:
             cause="source",
         )
     for flaw, is_reached in dict(sorted(program.flaws, key=lambda each: each[1])).items():
-        yield judge_flaw(flaw, is_reached)
+        yield _judge_flaw(flaw, is_reached)
     statements = (step.statement for step in program.steps)
     relative = (each for each in statements if isinstance(each, Import) and not each.package)
     if stray := next((each for each in relative if each.is_required), None):
@@ -174,12 +168,25 @@ def _source_findings(job: Job, program: Program) -> Iterator[Outcome]:
         )
 
 
+def _judge_flaw(flaw: Flaw, is_reached: bool) -> Outcome:
+    judge = failed if is_reached else warned
+    ending = "the job will stop there" + ("" if is_reached else " if it imports that file")
+    if flaw.is_past_limit:
+        judge, fix = warned, "name the packages that it needs with --import"
+        summary = f"{flaw.file} was not parsed, as {flaw.problem}; its imports were not checked."
+    elif flaw.line:
+        version = "Python {}.{}".format(*sys.version_info)
+        summary = f"{flaw.place} is not valid in {version}: {flaw.problem}; {ending}."
+        fix = f"correct {flaw.place}, or use the Python that it was written for"
+    else:
+        summary = f"{flaw.file} cannot be read as the job's code: {flaw.problem}; {ending}."
+        fix = "put the Python file or the notebook itself there, saved as UTF-8"
+    return judge(summary, fix=fix, subject=flaw.file, cause="source", line=flaw.line)
+
+
 def _left_to_another(finding: Outcome, job: Job, context: Context) -> Outcome | None:
     """The skip to give in its place, if another check fails for the same cause."""
     data = finding.data
-    for cache in context.results(_CACHES):  # torch makes it as soon as its compiler is imported
-        if cache.status == "fail" and _is_about_folder(cache.subject, data.get("error", "")):
-            return _explained(finding, _CACHES)
     framework = data.get("framework")
     is_absent = data["cause"] == "absent"
     used = frameworks_used(job) or (() if is_absent else FRAMEWORKS)
@@ -199,12 +206,6 @@ def _left_to_another(finding: Outcome, job: Job, context: Context) -> Outcome | 
     return None
 
 
-def _is_about_folder(folder: str | None, error: str) -> bool:
-    """The error of `makedirs` names the first folder on the way that cannot be made."""
-    named = re.search(r"\[Errno \d+\] [^']*'(.+)'", error)
-    return bool(folder and named and Path(folder).absolute().is_relative_to(named[1]))
-
-
 def _explained(finding: Outcome, check_id: str) -> Outcome:
     """It still names the broken package, for the later checks that need it too."""
     skip = blocked(check_id, finding.subject)
@@ -220,14 +221,12 @@ def _handed(finding: Outcome, check_id: str, is_news: bool) -> Outcome:
 
 def _will_run(check_id: str, job: Job) -> bool:
     """Asked of the selection: waiting for that check would bring it along, and its framework."""
-    checks = builtin_checks()
-    wanted, names = checks[check_id], (*job.select, *job.require)
-    used = frameworks_used(job)
-    if check_id in job.ignore or (used and wanted.group not in used):
+    framework, used = check_id.partition(".")[0], frameworks_used(job)
+    if used and framework not in used:
         return False
-    if wanted.group in job.ignore:
-        return check_id in names
-    if not job.select or wanted.is_named_by(names):
+    if is_selected(check_id, job):
         return True
-    selected = (each for each in checks.values() if each.is_named_by(names) and not each.slow)
-    return check_id.endswith(".import") and any(each.lane == wanted.group for each in selected)
+    if {check_id, framework} & {*job.ignore} or not check_id.endswith(".import"):
+        return False
+    named = (c for c in builtin_checks().values() if c.is_named_by((*job.select, *job.require)))
+    return any(each.lane == framework and not each.slow for each in named)  # as a prerequisite

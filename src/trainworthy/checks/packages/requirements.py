@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from trainworthy import fixes
+from trainworthy.checks.crowding import at_most
 from trainworthy.checks.packages.inventory import without_interpreter
 from trainworthy.context import Context
 from trainworthy.facts import distributions
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from trainworthy.facts.pins import Demand
     from trainworthy.facts.requirements import Place, Remark, Requirements
 
-MOST_RESULTS = 20  # of one kind; the rest share one result
 _FAILING = ("absent", "damaged", "version")
 _FINDINGS = {
     "absent": "it is not installed",
@@ -95,13 +95,12 @@ def judge_requirements(
         each for each in by_package.values() if any(d.found or not d.pin.constraint for d in each)
     ]
     problems = list(_judge_packages(binding, wanted.index_options, install))
-    problems.sort(key=lambda outcome: outcome.status != "fail")
     files = dict.fromkeys(pin.place.top_file for pin in wanted.pins)
     install_all = install(*(word for file in files for word in ("-r", file)))
-    yield from _at_most(problems, "unmet requirement", install_all)
+    yield from at_most(problems, "unmet requirement", install_all)
     for kind in ("unreadable", "unchecked", "nameless"):
         outcomes = [_judge_remark(each) for each in remarks if each.kind == kind]
-        yield from _at_most(outcomes, f"{kind} line", "check that this is a requirements file")
+        yield from at_most(outcomes, f"{kind} line", "check that this is a requirements file")
     has_failed = any(each.status == "fail" for each in problems)
     if not has_failed and all(each.kind != "unreadable" for each in remarks):
         sound = [each for each in binding if not any(demand.fault for demand in each)]
@@ -244,15 +243,6 @@ def _judge_remark(remark: Remark) -> Outcome:
     if remark.kind == "nameless":  # a skip is printed only if it has details
         outcome.data["details"] = ["What that line installs may be missing."]
     return outcome
-
-
-def _at_most(outcomes: Sequence[Outcome], noun: str, fix: str) -> Iterator[Outcome]:
-    """An empty environment, or a file of another kind, must not bury the rest of the report."""
-    yield from outcomes[:MOST_RESULTS]
-    if rest := outcomes[MOST_RESULTS:]:
-        names = [each.data.get("package") or each.subject for each in rest]
-        summary = f"{plural(len(rest), 'more ' + noun)}: {listing(names, most=10)}."
-        yield Outcome(rest[0].status, summary, fix, data={"more": [each.data for each in rest]})
 
 
 def _line(place: Place) -> str:

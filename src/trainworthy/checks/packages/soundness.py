@@ -9,9 +9,10 @@ from itertools import combinations
 from typing import TYPE_CHECKING
 
 from trainworthy import fixes
+from trainworthy.checks.crowding import at_most
 from trainworthy.checks.imports.modules import findings_of
 from trainworthy.checks.packages.inventory import without_interpreter
-from trainworthy.checks.packages.survey import Survey, at_most, survey_of
+from trainworthy.checks.packages.survey import Survey, survey_of
 from trainworthy.context import Context
 from trainworthy.facts import distributions
 from trainworthy.facts.distributions import Distribution, normalise
@@ -156,9 +157,7 @@ def _is_caused_by(name: str, alike: Sequence[Conflict], finding: Outcome) -> boo
     projects = data.get("projects", ())
     if not any(each.needer.name in projects for each in alike):
         return False
-    words = re.findall(
-        r"[a-z0-9]+(?:-[a-z0-9]+)*", re.sub(r"[.]", " ", data["error"]).lower().replace("_", "-")
-    )
+    words = re.findall(r"[a-z0-9]+(?:-[a-z0-9]+)*", data["error"].lower().replace("_", "-"))
     is_torch_build = name == "torch" and data["cause"] in ("companion", "torch-abi")
     return not is_torch_build and (name in projects or name in words)
 
@@ -297,10 +296,9 @@ def _lost_files(package: Distribution) -> Iterator[str]:
         is_code = re.search(r"\.(py|pyd|dylib|so[.\d]*)$", path)
         if is_code and not re.search(r"^\.\.|(^|/)tests?/", path):  # slim images drop the tests
             try:
-                if not os.path.getsize(os.path.join(package.folder, path)) and size not in (
-                    "",
-                    "0",
-                ):
-                    yield path
+                is_empty = not os.path.getsize(os.path.join(package.folder, path))
+                is_lost = is_empty and size not in ("", "0")
             except OSError:
+                is_lost = True
+            if is_lost:
                 yield path

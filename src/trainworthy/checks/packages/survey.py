@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -18,14 +18,10 @@ from trainworthy.facts.ecosystem import (
 )
 from trainworthy.facts.frameworks import frameworks_used
 from trainworthy.job import Job
-from trainworthy.outcome import Outcome
 from trainworthy.registry import FRAMEWORKS
-from trainworthy.units import listing, plural
 
 if TYPE_CHECKING:
     from trainworthy.facts.usage import Usage
-
-MOST_RESULTS = 10  # of one check; the rest share one result
 
 
 class Survey:
@@ -93,13 +89,3 @@ def survey_of(job: Job, context: Context) -> Survey:
     if not _last or _last[0][0] is not job:
         _last[:] = [(job, Survey(job, context))]
     return _last[0][1]
-
-
-def at_most(outcomes: Sequence[Outcome], noun: str) -> Iterator[Outcome]:
-    """Failures first, and never so many that they bury the rest of the report."""
-    ordered = sorted(outcomes, key=lambda each: each.status != "fail")
-    yield from ordered[:MOST_RESULTS]
-    if rest := ordered[MOST_RESULTS:]:
-        names = listing((each.subject for each in rest), most=10)
-        summary = f"{plural(len(rest), 'more ' + noun)}: {names}."
-        yield Outcome(rest[0].status, summary, "mend those above, and run this again")

@@ -1,0 +1,57 @@
+"""A library that does not import is one failure, however many checks need it."""
+
+from pathlib import Path
+
+import pytest
+
+from support.running import run_check
+from trainworthy.checks.imports.libraries import unimportable
+from trainworthy.context import Context
+from trainworthy.job import Job
+from trainworthy.report import Result
+
+
+@pytest.mark.parametrize(
+    ("script", "culprit"), [("", "torch.import"), ("import numpy", "imports.modules")]
+)
+def test_a_broken_numpy_beneath_both_frameworks(bare, script, culprit):
+    bare.write("numpy.py", "raise ImportError('its build is damaged')")
+    for name in ("torch", "jax"):
+        bare.write(f"{name}.py", "import numpy")
+    Path("train.py").write_text(script)
+    options = ["--python", bare.python, "--script", "train.py", "--select", "imports,torch,jax"]
+    run = run_check(*options)
+    assert run.ids("fail", "warn", "error") == [culprit], run.text
+    assert run.result("jax.device")["data"]["blocked_by"] == culprit
+
+
+def test_frameworks_that_break_for_two_causes_are_two_failures(bare):
+    for name in ("torch", "jax"):
+        bare.write(f"{name}.py", "raise OSError('damaged')")
+    run = run_check("--python", bare.python, "--select", "torch,jax")
+    assert run.ids("fail") == ["torch.import", "jax.import"]
+
+
+@pytest.mark.parametrize(
+    ("source", "fix"),
+    [
+        ("raise ImportError('hub>=1 is required for a normal functioning')", "install kit==1.0"),
+        ("import declared", "install kit==1.0"),
+        ("import undeclared", "install undeclared"),
+        ("raise OSError('libGL.so.1: cannot open shared object file')", "install -y libgl1"),
+        ("raise OSError('damaged')", "--force-reinstall --no-deps kit==1.0"),
+    ],
+)
+def test_the_fix_follows_the_cause_unless_another_check_has_it(bare, monkeypatch, source, fix):
+    bare.install(
+        "kit", "1.0", "Requires-Dist: declared>=2", "Requires-Dist: undeclared; extra=='a'"
+    )
+    bare.write("kit.py", source)
+    monkeypatch.syspath_prepend(bare.site_packages)
+    monkeypatch.delenv("LD_LIBRARY_PATH", raising=False)
+    with pytest.raises((ImportError, OSError)) as raised:
+        import kit  # noqa: F401
+    outcome = unimportable("kit", raised.value, Job(), Context())
+    assert (outcome.status, outcome.fix[-len(fix) :]) == ("fail", fix)
+    context = Context(earlier={"a.b": [Result(id="a.b", **vars(outcome))]})
+    assert unimportable("kit", raised.value, Job(), context).data == {"blocked_by": "a.b"}
