@@ -1,8 +1,9 @@
 """Running a framework's checks in this process, where a test has staged a fault."""
 
 from trainworthy.context import Context
+from trainworthy.engine.execute import execute
 from trainworthy.job import Job
-from trainworthy.registry import builtin_checks, takes_context
+from trainworthy.registry import builtin_checks
 from trainworthy.report import Result
 
 ORDER = ("import", "device", "fp32", "bf16", "fp16", "matmul", "accumulation", "attention", "dtype")
@@ -18,13 +19,14 @@ def run_group(framework, earlier=None, /, **options):
             found[check.id] = [earlier[name]]
             continue
         context = Context(earlier={each: found[each] for each in check.uses if each in found})
-        if takes_context(check.function):
-            outcomes = check.function(job, context)
-        else:
-            outcomes = [check.function(job)]
+        outcomes = execute(check, job, context)
         found[check.id] = [Result(id=check.id, **vars(outcome)) for outcome in outcomes]
     return {name: found[f"{framework}.{name}"][0] for name in ORDER}
 
 
 def problems(results):
-    return {name: each.status for name, each in results.items() if each.status in ("warn", "fail")}
+    return {
+        name: each.status
+        for name, each in results.items()
+        if each.status in ("warn", "fail", "error")
+    }

@@ -223,4 +223,4 @@ def test_split_sums_that_torchs_own_setting_allows_are_one_warning(is_a_setting,
         return sum(real(x, y) for x, y in zip(a.chunk(16, 1), b.chunk(16), strict=True))
 
     with overridden("mm", split):
-        assert problems(run_group("torch", dtype=None)) == expected
+        assert problems(run_group("torch")) == expected
