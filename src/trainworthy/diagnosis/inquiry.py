@@ -128,7 +128,7 @@ class Inquiry:
         data: dict[str, Any] = {
             "cause": cause.name,
             "module": package,
-            "broken": package,
+            "broken": "LD_LIBRARY_PATH" if cause.name == "library-path" else package,
             "place": self._place(attempt),
             "projects": [self._setup.project(name) for name in involved],
             "packages": list(involved),

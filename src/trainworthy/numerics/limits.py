@@ -23,7 +23,7 @@ ATTENTION_LIMITS = {  # of the output; gradients get twice as much
 }
 ELEMENT_FACTOR = 8  # one element may be this many times past a limit on the norm
 OUTLIER_FACTOR = 12  # rounding leaves a product's worst element within 6 times the norm's error
-SPLIT_FACTOR = 2  # times the fail limit: a sum in 32 parts that are each rounded stays below
+SPLIT_FACTOR = 2  # times the fail limit; in bf16, 8 rounded parts give 3.5e-3, and 64 give 9.4e-3
 
 ACCUMULATOR_SUM = 1020  # of 2^14, 1020 ones and -2^14: each term and the sum are exact in 16 bits
 

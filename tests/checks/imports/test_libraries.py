@@ -55,3 +55,17 @@ def test_the_fix_follows_the_cause_unless_another_check_has_it(bare, monkeypatch
     assert (outcome.status, outcome.fix[-len(fix) :]) == ("fail", fix)
     context = Context(earlier={"a.b": [Result(id="a.b", **vars(outcome))]})
     assert unimportable("kit", raised.value, Job(), context).data == {"blocked_by": "a.b"}
+
+
+def test_unmet_pins_speak_for_the_imports_that_they_break(bare):
+    bare.install("kit", "1.0")
+    bare.write("kit.py")
+    bare.install("other", "1.0")
+    bare.write("other.py")
+    Path("r.txt").write_text("torch\nkit>=2\nother")
+    Path("train.py").write_text("import torch\nfrom kit import New\nfrom other import New")
+    options = ["--python", bare.python, "--script", "train.py", "--requirements", "r.txt"]
+    run = run_check(*options, "--select", "imports,packages,torch")
+    failures = [r["subject"] for r in run.report["results"] if r["status"] == "fail"]
+    assert failures == ["r.txt:1", "r.txt:2", "other"], run.text
+    assert run.result("torch.import")["data"]["blocked_by"] == "packages.requirements"

@@ -4,17 +4,16 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Literal
 
-from trainworthy import fixes
 from trainworthy.checks.frameworks.devices import try_devices
 from trainworthy.checks.frameworks.kernels import DTYPES, judge_readings, run_kernels
 from trainworthy.checks.frameworks.roles import probes_of
 from trainworthy.checks.gpu.inventory import COLLECTOR
-from trainworthy.checks.imports.libraries import unimportable
+from trainworthy.checks.imports.libraries import absent, unimportable
 from trainworthy.context import Context
 from trainworthy.facts.frameworks import frameworks_used, load, why_unused
 from trainworthy.facts.interpreter import has_code
 from trainworthy.job import Job
-from trainworthy.outcome import Outcome, failed, passed, skipped
+from trainworthy.outcome import Outcome, passed, skipped
 from trainworthy.registry import check
 
 
@@ -108,8 +107,7 @@ def _import(name: str, job: Job, context: Context) -> Outcome:
     if not has_code(name):
         if name not in frameworks_used(job):
             return skipped(f"{name} is not installed")
-        summary = f"the job uses {name}, which is not installed for {job.python}."
-        return failed(summary, fix=fixes.pip_install(job.python, name))
+        return absent(name, job, context)
     try:
         load(name)
         build = probes_of(name).describe_build()

@@ -27,6 +27,12 @@ if TYPE_CHECKING:
     from trainworthy.facts.source import Flaw
 
 _EXPLAINING = ("packages.requirements", "packages.metadata", "packages.conflicts")
+# Causes that the pinned version of the failing package may mend, or that of these others.
+_MENDED_BY_PIN_ON = {
+    **dict.fromkeys(("absent", "incomplete", "version"), ()),
+    **dict.fromkeys(("companion", "torch-abi"), ("torch",)),
+    "numpy-abi": ("numpy",),
+}
 _GPUS = "facts.gpus"  # read first: an import may take GPU memory, which would look like a rival's
 
 
@@ -187,29 +193,32 @@ def _judge_flaw(flaw: Flaw, is_reached: bool) -> Outcome:
 def _left_to_another(finding: Outcome, job: Job, context: Context) -> Outcome | None:
     """The skip to give in its place, if another check fails for the same cause."""
     data = finding.data
+    if finding.status == "fail" and (cause := _explaining_check(finding, context)):
+        skip = blocked(cause, finding.subject)  # later checks that need the package look for this
+        return replace(skip, data={**skip.data, "broken": data.get("broken")})
     framework = data.get("framework")
-    is_absent = data["cause"] == "absent"
-    used = frameworks_used(job) or (() if is_absent else FRAMEWORKS)
+    used = frameworks_used(job) or (() if data["cause"] == "absent" else FRAMEWORKS)
     if framework in used and _will_run(f"{framework}.import", job):
         return _handed(finding, f"{framework}.import", is_news=finding.subject != framework)
     if finding.status != "fail":
         return None
-    for check_id in _EXPLAINING:
-        for result in context.results(check_id):
-            is_pin = is_absent and result.data.get("package") in data.get("projects", ())[:1]
-            is_claimed = finding.subject in result.data.get("explains", ())
-            if (cause := cause_of_block(result)) and (is_pin or is_claimed):
-                return _explained(finding, cause)
     is_back_end = modules_of_options(job).get(str(finding.subject), "").startswith("--attention")
     if is_back_end and finding.subject != "xformers" and _will_run("torch.attention", job):
         return _handed(finding, "torch.attention", is_news=True)
     return None
 
 
-def _explained(finding: Outcome, check_id: str) -> Outcome:
-    """It still names the broken package, for the later checks that need it too."""
-    skip = blocked(check_id, finding.subject)
-    return replace(skip, data={**skip.data, "broken": finding.data.get("broken")})
+def _explaining_check(finding: Outcome, context: Context) -> str | None:
+    """The check of packages that has claimed it, or has found an unmet pin on what is at fault."""
+    others = _MENDED_BY_PIN_ON.get(finding.data["cause"])
+    suspects = () if others is None else (*finding.data.get("projects", ())[:1], *others)
+    for check_id in _EXPLAINING:
+        for result in context.results(check_id):
+            is_claimed = finding.subject in result.data.get("explains", ())
+            is_pin = result.data.get("package") in suspects
+            if (is_pin or is_claimed) and (cause := cause_of_block(result)):
+                return cause
+    return None
 
 
 def _handed(finding: Outcome, check_id: str, is_news: bool) -> Outcome:
