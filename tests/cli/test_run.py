@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import pytest
 from support.checkpoints import save_tiny_llama
 from support.running import COMMAND, environment, run_check, run_cli, write_plugin
 from trainworthy.cli.main import main
+from trainworthy.facts.fabric import free_port
 
 RUN = ("run", "--select", "machine.cpu", "--")
 FINE_TUNE = """
@@ -130,3 +132,22 @@ def test_a_real_fine_tune_starts_and_is_stopped_by_a_cut_off_checkpoint():
     os.truncate("ckpt/model.safetensors", 50_000)
     done = run_cli("run", "--quick", *command)
     assert (done.returncode, "truncated" in done.stderr, Path("out").exists()) == (1, True, False)
+
+
+def test_under_cluster_every_rank_becomes_the_command_and_the_port_is_free_again():
+    port = free_port()
+    launch = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    Path("job.py").write_text(
+        "import os, socket\n"
+        f"if os.environ['RANK'] == '0': socket.create_server(('127.0.0.1', {port}))\n"
+        "print('rank', os.environ['RANK'])"
+    )
+    flags = ["--cluster", "--select", "cluster.rendezvous", "--", sys.executable, "job.py"]
+
+    def start(rank):
+        return run_cli("run", *flags, env=launch | {"RANK": rank, "LOCAL_RANK": rank})
+
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(start, range(2))
+    assert (first.stdout, second.stdout, second.stderr) == ("rank 0\n", "rank 1\n", "")
+    assert "READY" in first.stderr

@@ -40,8 +40,10 @@ def run(arguments: Namespace) -> int:
     program = shutil.which(words[0], path=variables.get("PATH"))
     if program is None:
         return _refuse(words[0])
-    if exit_code := check.check_and_report(job_from(arguments), arguments, sys.stderr):
-        complain("the command was not started")
+    job = job_from(arguments)
+    if exit_code := check.check_and_report(job, arguments, sys.stderr):
+        if not (job.cluster and _is_later_rank(variables)):
+            complain("the command was not started")
         return exit_code
     try:
         return _become(program, words, variables)
@@ -50,6 +52,14 @@ def run(arguments: Namespace) -> int:
         cause = "the interpreter on its first line is not there" if is_orphan else error.strerror
         complain(f"cannot start {words[0]}: {cause}")
         return EXIT_NOT_FOUND if is_orphan else EXIT_CANNOT_RUN
+
+
+def _is_later_rank(variables: Mapping[str, str]) -> bool:
+    """Rank 0 speaks for those."""
+    from trainworthy.facts.ranks import read_rank
+
+    rank = read_rank(variables)
+    return rank is not None and rank.number > 0
 
 
 def _inherited_variables() -> dict[str, str]:
