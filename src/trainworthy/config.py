@@ -8,14 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from trainworthy.errors import UsageError
-from trainworthy.textfile import UnreadableFileError, read_text
+from trainworthy.textfile import UnreadableFileError, read_text, slip_near
 from trainworthy.units import MIB
 
 _MOST_BYTES = MIB
 _DEEP_KEY = r"""(?:\. *[\w"'-]+ *){100}"""  # tomllib takes quadratic time over a dotted key
-_SLIPS = {  # what a word processor, a web page or Windows puts on a line, and the cure
-    "[\u2018\u2019\u201c\u201d]": "it has curly quotes, so type straight ones",
-    "\xa0": "it has a no-break space, so type a plain one",
+_MISTAKES = {  # on the line of a syntax error, with the cure
     r'"[^"]*\\': "put a path that has backslashes in single quotes",
     r"^\s*[\w-]+\s*=\s*[\w./~-]+\s*$": "text needs quotes, and true and false are lowercase",
 }
@@ -85,5 +83,8 @@ def _parse(path: Path) -> dict[str, Any]:
 
 def _hint(text: str, error: ValueError) -> str:
     place = re.search(r"at line (\d+)", str(error))
-    line = text.split("\n")[int(place[1]) - 1 if place else -1][:1000]
-    return next((f"; {cure}" for slip, cure in _SLIPS.items() if re.search(slip, line)), "")
+    lines = text.split("\n")
+    number = int(place[1]) if place else len(lines)
+    line = lines[number - 1][:1000]
+    cures = (f"; {cure}" for mistake, cure in _MISTAKES.items() if re.search(mistake, line))
+    return slip_near(number, text) or next(cures, "")

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 import stat
 from pathlib import Path
 from typing import BinaryIO
@@ -16,6 +17,11 @@ _MARKS = (  # UTF-32 first: its little-endian mark starts with UTF-16's
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _WRITER_SECONDS = 2  # that a named pipe's writer gets to open it
+_SLIPS = {  # what a copy from a web page, a chat or a word processor brings along
+    "[\u2018\u2019\u201c\u201d]": "curly quotes, so type straight ones",
+    "\xa0": "a no-break space, so type a plain one",
+    "^```": "a markdown fence, so delete it",
+}
 
 
 class UnreadableFileError(ValueError):
@@ -74,6 +80,16 @@ def read_text(path: Path, limit_bytes: int = 4 * MIB) -> str:
         raise UnreadableFileError(f"{path} is {words}")
     text = text.rstrip("\0\x1a") or text  # a crash's padding, and DOS's mark for the end
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def slip_near(line: int, text: str) -> str:
+    """A clause to end a syntax error with, if that line or the one before shows a usual cause."""
+    lines = text.split("\n")
+    for number in (line, line - 1):
+        for slip, words in _SLIPS.items():
+            if 0 < number <= len(lines) and re.search(slip, lines[number - 1]):
+                return f"; line {number} has {words}"
+    return ""
 
 
 def is_deeper_than(levels: int, document: object) -> bool:

@@ -247,3 +247,31 @@ def test_any_text_is_read_or_refused_by_name(read, pieces, name):
         assert name in str(error)  # noqa: PT017
     else:
         assert job.framework == ("torch",)
+
+
+@pytest.mark.parametrize(
+    "mixture", ["dataset_mixer: {a/b: 1.0}", "dataset_mixture: {datasets: [{id: a/b}, {id: a/b}]}"]
+)
+def test_a_mixture_of_datasets(read, write, mixture):
+    assert read(from_file=write("a.yaml", f"output_dir: out\n{mixture}")).data == ("a/b",)
+
+
+def test_a_deepspeed_config_may_have_comments_unless_a_trainer_reads_it(read, write):
+    write("ds.json", '{ // why\n"a": "//,}", /* and\nhow */ "zero_optimization": {"stage": 2,},\n}')
+    assert read("deepspeed train.py --deepspeed_config ds.json").sharding == "zero2"
+    write("train.py", "HfArgumentParser(TrainingArguments)")
+    with pytest.raises(UsageError, match="line 1: not valid JSON"):
+        read("deepspeed train.py --deepspeed ds.json")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        ("a.yaml", "base_model:\xa0x\nbf16: true", "line 1 has a no-break space"),
+        ("a.json", "{\u201ca\u201d: 1}", "line 1 has curly quotes"),
+        ("a.json", "```json\n{}\n```", "line 1 has a markdown fence"),
+    ],
+)
+def test_what_a_paste_brings_along_is_named(read, write, name, text, words):
+    with pytest.raises(UsageError, match=words):
+        read(from_file=write(name, text))

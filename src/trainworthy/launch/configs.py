@@ -96,9 +96,9 @@ def read_accelerate(flags: Settings, reading: Reading) -> None:
     _read_accelerate(settings | flags, reading)
 
 
-def _load(path: str, reading: Reading) -> Settings:
+def _load(path: str, reading: Reading, is_relaxed: bool = False) -> Settings:
     reading.count_piece(path)
-    return documents.settings_of(documents.load(path), path)
+    return documents.settings_of(documents.load(path, is_relaxed=is_relaxed), path)
 
 
 def _named_config(named: Setting, reading: Reading, dialect: Dialect | None) -> Settings:
@@ -180,7 +180,7 @@ def _read_accelerate(settings: Settings, reading: Reading) -> None:
             facts["sharding"] = stage
         else:
             reading.assume("sharding", "zero2", "the default of accelerate")
-        _follow_deepspeed(reading)
+        _follow_deepspeed(reading, is_for_accelerate=True)
     elif backend.value == "FSDP":
         facts["sharding"] = facts.get("fsdp") or backend._replace(value="fsdp")
     elif backend.value == "MULTI_CPU":
@@ -190,7 +190,7 @@ def _read_accelerate(settings: Settings, reading: Reading) -> None:
     facts.pop("deepspeed", None)
 
 
-def _follow_deepspeed(reading: Reading) -> None:
+def _follow_deepspeed(reading: Reading, is_for_accelerate: bool = False) -> None:
     if (named := reading.facts.pop("deepspeed", None)) is None:
         return
     reading.learn("uses_deepspeed", True, named)
@@ -199,7 +199,9 @@ def _follow_deepspeed(reading: Reading) -> None:
     if isinstance(named.value, dict):
         _read_deepspeed(documents.settings_of(named.value, named.source), reading)
     elif isinstance(named.value, str) and (path := reading.find_file(named, "DeepSpeed config")):
-        _read_deepspeed(_load(path, reading), reading)
+        # DeepSpeed's own reader takes comments, and that of accelerate and the Trainer does not.
+        is_relaxed = not (reading.get("trainer") or is_for_accelerate)
+        _read_deepspeed(_load(path, reading, is_relaxed), reading)
     else:
         reading.learn("unknown_sharding", True, named)
 

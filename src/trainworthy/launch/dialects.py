@@ -103,6 +103,15 @@ def _datasets(value: Any) -> list[str] | None:
     return found or None
 
 
+def _mixture(value: Any) -> list[str] | None:
+    """The alignment handbook's: weights by name, or `datasets` that each have an `id`."""
+    if not isinstance(value, dict):
+        raise ValueError("it names no datasets")
+    if not isinstance(entries := value.get("datasets"), list):
+        return texts(list(value))
+    return texts([each.get("id") if isinstance(each, dict) else each for each in entries])
+
+
 def _commas(value: object) -> list[str] | None:
     return [name.strip() for each in texts(value) or () for name in each.split(",")] or None
 
@@ -172,6 +181,7 @@ TRANSFORMERS = Dialect(
         "train_file": ("data", texts),
         "dataset_name": ("data", texts),
         "datasets": ("data", _datasets),
+        **dict.fromkeys(("dataset_mixer", "dataset_mixture"), ("data", _mixture)),
         "block_size": ("seq_len", count_or_auto),
         "max_seq_length": ("seq_len", count_or_auto),
         "max_length": ("seq_len", count_or_auto),

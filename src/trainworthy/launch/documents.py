@@ -10,7 +10,7 @@ from typing import Any
 
 from trainworthy.errors import UsageError
 from trainworthy.launch.reading import Setting, Settings, name_only
-from trainworthy.textfile import UnreadableFileError, is_deeper_than, read_text
+from trainworthy.textfile import UnreadableFileError, is_deeper_than, read_text, slip_near
 from trainworthy.units import KIB
 
 SUFFIXES = (".yaml", ".yml", ".json")
@@ -33,8 +33,11 @@ def text_of(path: str, limit_bytes: int = MOST_BYTES) -> str:
     return text
 
 
-def load(path: str, limit_bytes: int = MOST_BYTES) -> dict[Any, Any]:
+def load(path: str, limit_bytes: int = MOST_BYTES, is_relaxed: bool = False) -> dict[Any, Any]:
+    """JSON that `is_relaxed` may have comments and trailing commas."""
     text = text_of(path, limit_bytes)
+    if is_relaxed and path.lower().endswith(".json"):
+        text = _strict(text)
     if not text.strip():
         raise UsageError(f"{path} is empty")
     document = parse_json(text, path) if path.lower().endswith(".json") else parse_yaml(text, path)
@@ -57,7 +60,7 @@ def parse_json(text: str, source: str) -> Any:
         document = json.loads(text)
     except json.JSONDecodeError as error:
         words = f"{source}, line {error.lineno}: not valid JSON: {error.msg}"
-        raise BrokenSyntaxError(words) from None
+        raise BrokenSyntaxError(words + slip_near(error.lineno, text)) from None
     except ValueError:
         raise UsageError(f"{source} holds a number that is too long") from None
     except RecursionError:
@@ -74,7 +77,8 @@ def parse_yaml(text: str, source: str) -> Any:
         _refuse_excess(text, source)
         return yaml.safe_load(text)
     except (yaml.scanner.ScannerError, yaml.parser.ParserError) as error:
-        raise BrokenSyntaxError(_describe(error, source)) from None
+        line = error.problem_mark.line + 1 if error.problem_mark else 0
+        raise BrokenSyntaxError(_describe(error, source) + slip_near(line, text)) from None
     except yaml.MarkedYAMLError as error:
         raise UsageError(_describe(error, source)) from None
     except yaml.reader.ReaderError as error:
@@ -84,6 +88,14 @@ def parse_yaml(text: str, source: str) -> Any:
         raise
     except (ValueError, LookupError, AttributeError, OverflowError):  # of a scalar's constructor
         raise UsageError(f"{source}: not valid YAML: an impossible date or number") from None
+
+
+def _strict(text: str) -> str:
+    """Without comments and trailing commas, but with every string and line end."""
+    for extra in (r"(?://|#)[^\n]*|/\*(?s:.*?)(?:\*/|\Z)", r",(?=\s*[]}])"):
+        pattern = rf'("(?:[^"\\\n]|\\.)*"?)|{extra}'
+        text = re.sub(pattern, lambda found: found[1] or "\n" * found[0].count("\n"), text)
+    return text
 
 
 def _refuse_excess(text: str, source: str) -> None:
