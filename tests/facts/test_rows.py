@@ -3,7 +3,9 @@ import csv
 import gzip
 import io
 import json
+import lzma
 import os
+import sys
 from pathlib import Path
 
 import pyarrow
@@ -13,10 +15,12 @@ from datasets import Dataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainworthy.facts import rows as rows_module
+from trainworthy.facts import row_json
 from trainworthy.facts.data_files import NoRowFiles, find_row_files
+from trainworthy.facts.examples import SHAPES
+from trainworthy.facts.row_lines import Unreadable
 from trainworthy.facts.row_scan import Walk, scan_rows
-from trainworthy.facts.rows import RowFile, Unreadable, Unsupported
+from trainworthy.facts.rows import RowFile, Unsupported
 
 ROWS = [
     {"prompt": 'Say "hi"; now,\nplease', "completion": "héllo 日本\u2028語"},
@@ -56,6 +60,10 @@ FORMS = {
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
     "packed.jsonl.gz": gzip.compress(LINES.encode()),
     "packed.json.bz2": bz2.compress(json.dumps(ROWS).encode()),
+    "fast.json.bz2": bz2.compress(json.dumps(ROWS).encode(), compresslevel=1),
+    "packed.jsonl.xz": lzma.compress(LINES.encode(), preset=0),
+    "no-mark.jsonl": LINES.encode("utf-16-be"),
+    "old-mac.json": "".join(json.dumps(row, indent=1) for row in ROWS).replace("\n", "\r"),
     "commas.csv": as_csv(),
     "excel.csv": "\ufeffsep=;\r\n" + as_csv(";") + ";\r\n",
     "tabs.csv": as_csv("\t").encode("utf-16"),
@@ -81,6 +89,17 @@ DAMAGE = {
     "quote.csv": ('a,b\n1,2\n3,"x\n5,6\n', 3, "never closed"),
     "cut.jsonl.gz": (gzip.compress(LINES.encode() * 99)[:-20], 0, "cut short"),
     "cut.parquet": (as_parquet()[:-30], 0, "cut short"),
+    "printed.jsonl": (f'{{"a": 1}}\n{ROWS[1]}', 2, "single quote, as Python prints"),
+    "curly.jsonl": ('{"a": 1}\n{"a": \u201cx\u201d}', 2, "curly quote"),
+    "after.jsonl": ('{"a": 1}\n{"a": 2},', 2, "trailing comma"),
+    "after.json": ('[{"a": 1,}]', 1, "trailing comma"),
+    "comment.jsonl": ('# rows\n{"a": 1}', 1, "a comment"),
+    "nuls.jsonl": (LINES + "\0" * 9, 3, "NUL bytes"),
+    "nuls.json": ('[{"a": 1}]\n' + "\0" * 9, 2, "NUL bytes"),
+    "nuls.csv": ("a,b\n1,2\n" + "\0" * 9, 3, "NUL"),
+    "latin.csv": (b"caf\xe9,b\n1,2\n", 1, "not UTF-8"),
+    "workbook.csv": (b"PK\x03\x04\x14\x00", 0, "Excel workbook"),
+    "bad.jsonl.xz": (b"\xfd7zXZ\0" + b"x" * 99, 0, "cannot be read"),
     "pointer.txt": ("version https://git-lfs.github.com/spec/v1\n", 0, "LFS pointer"),
     "page.csv": ("<!DOCTYPE html>\n<p>Sign in", 0, "HTML"),
 }
@@ -109,8 +128,9 @@ def test_a_gigabyte_long_line_is_refused_after_a_small_part(name, start):
     os.remove(name)
 
 
+STRINGS = st.text(st.sampled_from(list('a ,]"\\\n\0é\U0001f682')))
 VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | STRINGS,
     lambda inner: st.lists(inner, max_size=3),
     max_leaves=4,
 )
@@ -120,7 +140,7 @@ VALUES = st.recursive(
 @given(st.lists(st.fixed_dictionaries({"a": VALUES}), max_size=4), st.sampled_from([None, 1]))
 def test_an_array_reads_the_same_wherever_the_buffer_ends(rows, indent):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rows_module, "_HEAD_BYTES", 5)
+        patch.setattr(row_json, "_FIRST_READ", 5)
         assert [row for _, row in read("a.json", json.dumps(rows, indent=indent))] == rows
 
 
@@ -132,6 +152,71 @@ def test_no_damage_raises(name, at, noise, is_cut):
     Path(name).write_bytes(form[:at] + noise + (b"" if is_cut else form[at + 1 :]))
     scan = scan_rows(Walk([Path(name)]))
     assert scan["good_rows"] <= scan["rows"]
+
+
+CELLS = st.text(st.sampled_from('ab,;"\t\n|\u00e9\u2028 '), max_size=5).map(lambda cell: f"x{cell}")
+SAVED_AS = st.tuples(
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le"]),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+)
+
+
+@settings(max_examples=60)
+@given(st.lists(st.fixed_dictionaries({"a": CELLS, "b": CELLS})), st.sampled_from(",;\t"), SAVED_AS)
+def test_what_the_csv_and_json_modules_write_is_read_back(rows, delimiter, saved_as):
+    table = io.StringIO()
+    writer = csv.DictWriter(table, ["a", "b"], delimiter=delimiter, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    lines = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+    for name, text in (("a.csv", table.getvalue()), ("a.jsonl", lines)):
+        content = text.replace("\n", saved_as[1]).encode(saved_as[0])
+        assert [row for _, row in read(name, content)] == rows
+
+
+FIELDS = st.sampled_from(
+    [*{name: 0 for names in SHAPES.values() for name in names}, "labels", "system", "history"]
+)
+PARTS = st.sampled_from(["role", "content", "from", "value", "text"])
+ODD_VALUES = st.recursive(
+    st.sampled_from([None, 1, -1, 0.5, True, "", "user", "assistant", "[1]"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(PARTS, inner, max_size=2),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=20)
+@given(st.lists(st.dictionaries(FIELDS, ODD_VALUES), min_size=1, max_size=8))
+def test_any_row_after_sound_ones_of_any_shape_is_judged_without_raising(odd):
+    for names in SHAPES.values():
+        rows = [{name: [] for name in names}] * 9 + odd
+        Path("a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        scan = scan_rows(Walk([Path("a.jsonl")]))
+        assert scan["good_rows"] + scan["bad"]["count"] == len(rows)
+
+
+@pytest.mark.parametrize(
+    ("content", "shapes", "bad_lines"),
+    [
+        ("Prompt,Completion\nWhy?,So.\n", ["prompt and completion"], []),
+        ("My export,\nprompt,completion\nWhy?,So.\n", [], [2]),
+        ("kind,body\ntext,Why?\n", [], []),
+    ],
+)
+def test_a_spreadsheets_header_may_have_capitals_but_must_come_first(content, shapes, bad_lines):
+    Path("a.csv").write_text(content)
+    scan = scan_rows(Walk([Path("a.csv")]))
+    assert (scan["shapes"], scan["bad"]["lines"]) == (shapes, bad_lines)
+
+
+@pytest.mark.parametrize(
+    ("module", "name"), [("lzma", "packed.jsonl.xz"), ("pyarrow.ipc", "table.parquet")]
+)
+def test_a_reader_that_does_not_import_stops_only_its_own_format(monkeypatch, module, name):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(Unsupported, match=f"needs {module.partition('.')[0]}"):
+        read(name, FORMS[name])
+    assert "cannot be read" in next(iter(RowFile(Path("gone.jsonl"))))[1].reason
 
 
 def test_a_binary_file_is_not_judged():
@@ -163,6 +248,7 @@ def test_folders_globs_and_cached_ids_lead_to_their_row_files(tmp_path):
         "no*": "missing",
         "team/no": "uncached",
         "pipe": "elsewhere",
+        "pip*": "elsewhere",
     }.items():
         with pytest.raises(NoRowFiles) as caught:
             find_row_files(source, variables)

@@ -14,6 +14,7 @@ _NOT_ROWS = (
     *("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"),
     *("config.json", "dataset-metadata.json", "metadata.json", "meta.json", "stats.json"),
 )
+_USED_UP = "it is a pipe or a device, and reading would use it up"
 _NOT_TEXT_ROWS = ("readme", "license", "licence", "notice", "requirements", "sha256sums")
 
 
@@ -32,7 +33,7 @@ def find_row_files(source: str, variables: hub.Variables) -> list[Path]:
     if os.path.isdir(source):
         return _in_folder(Path(source))
     if os.path.exists(source):
-        raise NoRowFiles("elsewhere", "it is a pipe or a device, and reading would use it up")
+        raise NoRowFiles("elsewhere", _USED_UP)
     if "://" in source:
         raise NoRowFiles("elsewhere", "only files on this machine are read")
     if glob.escape(source) != source:
@@ -54,6 +55,9 @@ def _matching(pattern: str) -> list[Path]:
     files = [each for each in matches if not each.is_dir()]
     if not files:
         return [file for folder in matches for file in _in_folder(folder)]
+    files = [each for each in files if _is_readable_twice(each)]
+    if not files:
+        raise NoRowFiles("elsewhere", _USED_UP)
     return [each for each in files if _holds_rows(each)] or files
 
 
@@ -75,5 +79,8 @@ def _in_folder(top: Path) -> list[Path]:
 
 def _holds_rows(path: Path) -> bool:
     is_about_rows = path.name in _NOT_ROWS or path.stem.lower() in _NOT_TEXT_ROWS
-    is_file = path.is_file() or not path.exists()  # a broken link is a finding
-    return format_by_name(path) is not None and not is_about_rows and is_file
+    return format_by_name(path) is not None and not is_about_rows and _is_readable_twice(path)
+
+
+def _is_readable_twice(path: Path) -> bool:
+    return os.path.isfile(path) or not os.path.exists(path)  # a broken link is a finding

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from trainworthy.facts.rows import RowFile, Unreadable
+from trainworthy.facts.row_lines import Unreadable
+from trainworthy.facts.rows import RowFile
 from trainworthy.units import listing
 
 Message = dict[str, Any]
@@ -32,6 +33,7 @@ _SHAREGPT_ROLES = {
     "function_call": "assistant",
     "observation": "tool",
 }
+_LIST_FIELDS = ("messages", "conversations", "history", "input_ids", "labels", "attention_mask")
 _ROWS_THAT_VOTE = 16
 _JSON_TYPES = {dict: "an object", list: "a list", str: "a string", bool: "a boolean"}
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
@@ -75,15 +77,21 @@ def read_entries(file: RowFile) -> Iterator[Entry]:
     """The shape is the one that most of the first rows have, so one odd row does not decide it."""
     rows = iter(file)
     first = list(islice(rows, _ROWS_THAT_VOTE))
-    votes = Counter(shape_of(row) for _, row in first if isinstance(row, dict))
-    shape = max(votes, key=lambda each: (votes[each], each is not None), default=None)
-    is_table = file.is_table
+    exact = _usual_shape(row for _, row in first)
+    shape = exact or _usual_shape(_in_lower_case(row) for _, row in first)
+    is_csv = file.format in ("csv", "tsv")
+    header_at = next((n for n, row in first if is_csv and not shape and _is_header(row)), None)
     for number, row in chain(first, rows):
+        if number == header_at:
+            row = Unreadable(
+                "holds the columns' names, but a loader takes them from the first line"
+            )
         if isinstance(row, Unreadable):
             yield Entry(number, shape, [], row)
             continue
         try:
-            yield Entry(number, shape, to_examples(row, shape, is_table), None, row)
+            fields = row if shape == exact else _in_lower_case(row)
+            yield Entry(number, shape, to_examples(fields, shape, file.is_table), None, row)
         except _BadRow as error:
             yield Entry(number, shape, [], Unreadable(str(error)))
 
@@ -164,6 +172,22 @@ def why_empty(example: Example) -> str | None:
     return "has a null or empty answer" if any(is_blank) else None
 
 
+def _usual_shape(rows: Iterable[Any]) -> str | None:
+    votes = Counter(shape_of(row) for row in rows if isinstance(row, dict))
+    return max(votes, key=lambda each: (votes[each], each is not None), default=None)
+
+
+def _in_lower_case(row: Any) -> Any:
+    """A spreadsheet's columns are often Prompt and Completion."""
+    return {name.lower(): value for name, value in row.items()} if isinstance(row, dict) else row
+
+
+def _is_header(row: Any) -> bool:
+    """Below a title. The one word `text` may be a value, so it counts only under a blank name."""
+    shape = isinstance(row, dict) and shape_of({str(cell).lower(): "" for cell in row.values()})
+    return bool(shape and (shape != "text" or "" in row))
+
+
 def _type_of(value: object) -> str:
     if isinstance(value, int | float) and not isinstance(value, bool):
         return "a number"
@@ -174,12 +198,9 @@ def _from_cell(name: str, value: Any) -> Any:
     """A table holds a list as JSON, or as Python prints it."""
     if not isinstance(value, str) or name in ("text", "instruction", "input", "output"):
         return value
-    is_list_field = name in ("messages", "conversations", "input_ids", "labels", "attention_mask")
-    if (is_list_field or name == "history") and not value.strip():
+    if name in _LIST_FIELDS and not value.strip():
         return None
-    starts = (
-        r"\s*\[" if is_list_field or name == "history" else r"""\s*\[\s*\{\s*["'](role|content)"""
-    )
+    starts = r"\s*\[" if name in _LIST_FIELDS else r"""\s*\[\s*\{\s*["'](role|content)"""
     if not re.match(starts, value):
         return value
     from ast import literal_eval
@@ -238,8 +259,8 @@ def _ids(row: dict[str, Any]) -> Ids:
 
 
 def _messages(row: dict[str, Any], name: str) -> list[Message]:
-    values = [row[name]] if name in ("chosen", "rejected") and type(row[name]) is dict else None
-    return [_message(each, name) for each in values or _list(row, name)]
+    is_single = name in ("chosen", "rejected") and type(row.get(name)) is dict
+    return [_message(each, name) for each in ([row[name]] if is_single else _list(row, name))]
 
 
 def _message(value: Any, name: str) -> Message:
@@ -264,11 +285,9 @@ def _message(value: Any, name: str) -> Message:
 def _with_system(row: dict[str, Any], messages: list[Message]) -> list[Message]:
     system = row.get("system")
     is_needed = system and isinstance(system, str) and messages and messages[0]["role"] != "system"
-    return (
-        [{"role": "system", "content": _string(row, "system")}, *messages]
-        if is_needed
-        else messages
-    )
+    if not is_needed:
+        return messages
+    return [{"role": "system", "content": _string(row, "system")}, *messages]
 
 
 def _tools(row: dict[str, Any]) -> Any:

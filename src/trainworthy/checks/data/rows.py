@@ -28,6 +28,15 @@ Scan = Mapping[str, Any]  # what `facts.row_scan.scan_rows` returns
 
 ROWS = "data.rows"
 QUICK_SECONDS, DEFAULT_SECONDS = 2.0, 10.0  # for each source
+_REPAIRS = {  # by the words of the problem
+    " is a Git LFS pointer": "run git lfs pull in its repository",
+    " is not UTF-8": "save the file as UTF-8",
+    " is longer than the limit": "write one row on each line, and split very long documents",
+    " cannot be read": "make the file readable, or copy it again",
+    " holds the columns' names": "remove the lines above it",
+    " is a zip archive": "unpack it, or export the sheet as CSV in UTF-8",
+    ", as Python prints": "write each row with json.dumps()",
+}
 
 data_check = partial(check, skip_if=lambda job: None if job.data else "no --data was given")
 
@@ -92,9 +101,8 @@ def seconds_for_each(job: Job) -> float:
 def judge_rows(scan: Scan) -> Outcome:
     bad, count, is_whole = scan["bad"], scan["rows"], scan["share_read"] == 1
     if bad["count"]:
-        others = f" {bad['count']:,} of the {count:,} rows read are bad." * (
-            1 < bad["count"] <= count
-        )
+        has_others = 1 < bad["count"] <= count
+        others = f" {bad['count']:,} of the {count:,} rows read are bad." * has_others
         return failed(
             f"{bad['examples'][0]}, so loading the data will crash.{others}",
             fix=_repair(bad["examples"][0], is_a_row=bad["lines"][0] > 0),
@@ -179,15 +187,8 @@ def _for_each_scan(
 
 
 def _repair(problem: str, is_a_row: bool = False) -> str:
-    if "LFS" in problem:
-        return "run git lfs pull in its repository"
-    if "UTF-8" in problem:
-        return "save the file as UTF-8"
-    if "longer than the limit" in problem:
-        return "write one row on each line, and split very long documents"
-    if "cannot be read" in problem:
-        return "make the file readable, or copy it again"
-    return "correct or remove that row" if is_a_row else "download or export the data again"
+    usual = "correct or remove that row" if is_a_row else "download or export the data again"
+    return next((fix for words, fix in _REPAIRS.items() if words in problem), usual)
 
 
 def _judge_absence(error: NoRowFiles, source: str, job: Job, context: Context) -> Outcome:
