@@ -12,7 +12,7 @@ _OPTIMIZERS = {  # by a part of the Trainer's name for it; the first match count
     "muon": "muon",
     "adamw": "adamw",
 }
-_HALF_TYPES = {"torch.bfloat16": "bf16", "torch.float16": "fp16"}
+HALF_TYPES = {"torch.bfloat16": "bf16", "torch.float16": "fp16"}
 CHECKPOINTING_NAMES = ("activation_checkpointing", "gradient_checkpointing")
 _ATTENTIONS = ("sdpa", "eager", "flash_attention_2")
 
@@ -83,7 +83,7 @@ def _placement(args: Any) -> dict[str, Any]:
 
 
 def _dtype(args: Any, model: Any) -> str:
-    if weights := _HALF_TYPES.get(str(getattr(model, "dtype", None))):
+    if weights := HALF_TYPES.get(str(getattr(model, "dtype", None))):
         return weights
     return "bf16-mixed" if args.bf16 else "fp16-mixed" if args.fp16 else "fp32"
 

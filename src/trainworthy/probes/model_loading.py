@@ -120,9 +120,8 @@ def from_pretrained(
     blueprint: Blueprint, folder: str | None, dtype: torch.dtype, **keywords: Any
 ) -> tuple[Any, dict[str, Any]]:
     """The model and the loader's account of its weights, whichever keywords this version takes."""
-    keywords["dtype" if hasattr(transformers.PretrainedConfig(), "dtype") else "torch_dtype"] = (
-        dtype
-    )
+    is_renamed = hasattr(transformers.PretrainedConfig(), "dtype")  # since 4.56
+    keywords["dtype" if is_renamed else "torch_dtype"] = dtype
     # It pops most keywords by name, so they are among its constants and not in its signature.
     loader = inspect.unwrap(transformers.PreTrainedModel.from_pretrained.__func__)
     if "use_kernels" in loader.__code__.co_consts:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import re
 import shutil
@@ -21,8 +20,11 @@ import transformers
 from trainworthy.context import Progress
 from trainworthy.errors import describe_error
 from trainworthy.job import Job
+from trainworthy.probes import model_measures as measures
+from trainworthy.probes.device_memory import is_out_of_memory
 from trainworthy.probes.model_loading import Loaded, Source, load_model
-from trainworthy.probes.model_runs import NotApplicableError, Reading, Runner, exact_fp32
+from trainworthy.probes.model_measures import Reading
+from trainworthy.probes.model_runs import NotApplicableError, Runner, exact_fp32
 from trainworthy.textfile import encoding_of
 from trainworthy.units import MIB, format_size
 
@@ -30,25 +32,11 @@ if TYPE_CHECKING:
     from trainworthy.probes.tokenizer_kinds import Tokenizer
 
 _IMPLEMENTATIONS = r"eager|sdpa|flash_attention_\d|flex_attention"
-_OUT_OF_MEMORY = r"(?i)out of memory|can't allocate|cannot allocate|MemoryError|No space left"
 
 
 def is_out_of_room(error: BaseException) -> bool:
-    return bool(re.search(_OUT_OF_MEMORY, describe_error(error)))
-
-
-def free_device_bytes(device: str) -> int | None:
-    """None where the device's memory is the machine's RAM."""
-    kind = device.partition(":")[0]
-    if kind not in ("cuda", "xpu"):
-        return None
-    return int(getattr(torch, kind).mem_get_info(torch.device(device))[0])
-
-
-def release(device: str) -> None:
-    gc.collect()
-    if device != "cpu":
-        getattr(torch, device.partition(":")[0]).empty_cache()
+    """Of memory, or of the disk that a save goes to."""
+    return is_out_of_memory(error) or "No space left" in str(error)
 
 
 @contextmanager
@@ -73,7 +61,7 @@ def useful_threads() -> Iterator[None]:
 
 
 class Session:
-    """One model on one device. Drop it, then call `release`."""
+    """One model on one device. Drop it, then call `device_memory.release`."""
 
     def __init__(
         self,
@@ -105,12 +93,15 @@ class Session:
         """By the name of their check. Each has its figures, or `skip`, or `raised`."""
         runner = self.runner
         probes: dict[str, tuple[str, Callable[[], Reading]]] = {
-            "forward": ("running a forward pass", runner.forward),
-            "loss": ("measuring the loss on plain text", runner.loss),
-            "copy": ("running the copy probe", runner.copy),
+            "forward": ("running a forward pass", partial(measures.forward, runner)),
+            "loss": ("measuring the loss on plain text", partial(measures.loss, runner)),
+            "copy": ("running the copy probe", partial(measures.copy, runner)),
             "embeddings": ("looking at embedding rows", self._untrained_rows),
-            "padding": ("comparing a padded row with the row alone", runner.padding),
-            "loss-split": ("splitting a batch", runner.loss_split),
+            "padding": (
+                "comparing a padded row with the row alone",
+                partial(measures.padding, runner),
+            ),
+            "loss-split": ("splitting a batch", partial(measures.loss_split, runner)),
             "device": ("comparing the device with the CPU", self._against_cpu),
             "save": ("saving and loading the model", self._saved_and_loaded),
         }
@@ -139,12 +130,13 @@ class Session:
             )
 
     def _untrained_rows(self) -> Reading:
-        return self.runner.untrained_rows("".join(map(_start_of_file, self._job.data)))
+        return measures.untrained_rows(self.runner, "".join(map(_start_of_file, self._job.data)))
 
     def _against_cpu(self) -> Reading:
         if self.runner.device == "cpu":
             raise NotApplicableError("the job's device is the CPU")
-        return self.runner.compare(self._load(self._source, "cpu", "fp32").model, "cpu", "fp32")
+        on_cpu = self._load(self._source, "cpu", "fp32").model
+        return measures.compare(self.runner, on_cpu, "cpu", "fp32")
 
     def _saved_and_loaded(self) -> Reading:
         runner, source = self.runner, self._source
@@ -152,7 +144,7 @@ class Session:
             # checkpoint.generation speaks of an invalid one, which would stop this save.
             runner.model.generation_config = transformers.GenerationConfig()
         with tempfile.TemporaryDirectory(prefix="trainworthy-") as name:
-            folder, size_bytes = Path(name), runner.describe()["memory_bytes"]
+            folder, size_bytes = Path(name), measures.describe(runner)["memory_bytes"]
             if not source.adapter and shutil.disk_usage(folder).free < 2 * size_bytes:
                 raise NotApplicableError(
                     f"{folder.parent} has no room for {format_size(size_bytes)}"
@@ -165,8 +157,10 @@ class Session:
                 shutil.copyfile(code, folder / code.name)
             saved = Source(source.folder, folder) if source.adapter else Source(folder)
             again = self._load(saved, runner.device, runner.dtype).model
-            changed = runner.changed_weights(again)
-            return runner.compare(again, runner.device, runner.dtype) | {"changed": changed[:20]}
+            changed = measures.changed_weights(runner, again)[:20]
+            return measures.compare(runner, again, runner.device, runner.dtype) | {
+                "changed": changed
+            }
 
 
 def _take(probe: Callable[[], Reading]) -> Reading:

@@ -16,6 +16,7 @@ from trainworthy.probes.control_strings import ControlStrings
 from trainworthy.probes.row_tokens import MOST_CHARACTERS, Encoded, encode_examples
 from trainworthy.probes.tokenizer_kinds import Tokenizer
 
+_FAULTS = ("cut", "unlearnable", "vanished", "doubled", "control", "unknown", "dropped", "raised")
 _BATCH_ROWS, _BATCH_CHARACTERS = 256, 250_000
 _MOSTLY_UNKNOWN = 0.25  # T5 makes a space, one unknown token and EOS of a Japanese sentence
 _WORD = re.compile(r"[A-Za-z0-9]{3,}")
@@ -31,17 +32,7 @@ class TokenSurvey:
         self._controls = tokenizer and ControlStrings(tokenizer)
         self._lengths = Counter[int]()
         self._counts = Counter[str]()
-        kinds = (
-            "cut",
-            "unlearnable",
-            "vanished",
-            "doubled",
-            "control",
-            "unknown",
-            "dropped",
-            "raised",
-        )
-        self._faults = {kind: Tally() for kind in kinds}
+        self._faults = {kind: Tally() for kind in _FAULTS}
 
     def run(
         self, walk: Walk, sampled_share: float = 1.0, most_rows: int | None = None

@@ -198,11 +198,6 @@ def rehearsing(trainer: Any) -> Iterator[Rehearsal]:
         yield Rehearsal(trainer)
 
 
-def is_out_of_memory(error: Exception) -> bool:
-    words = str(error).lower()
-    return isinstance(error, MemoryError) or "out of memory" in words or "can't allocate" in words
-
-
 def _is_table(dataset: object) -> bool:
     """Trainer drops unused columns from these, and from the rows of all others."""
     datasets = sys.modules.get("datasets")

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from trainworthy.facts.trainer import HALF_TYPES
+
 _SAMPLED_ELEMENTS = 4096
-_HALF_TYPES = (torch.bfloat16, torch.float16)
 _KEEPS_SMALL_STEPS = ("anyprecision", "kahan", "stochastic", "stable_adamw", "optimi.")
 
 
@@ -21,7 +22,9 @@ def describe_weights(trainer: Any) -> dict[str, Any]:
     # An optimizer with no rate, such as Adafactor with relative steps, finds its own.
     has_own_rate = any(group.get("lr") is None for group in groups)
     rate = None if has_own_rate else max(rates, default=trainer.args.learning_rate)
-    half = [each for each in trainable.values() if each.dtype in _HALF_TYPES and not each.is_meta]
+    half = [
+        each for each in trainable.values() if str(each.dtype) in HALF_TYPES and not each.is_meta
+    ]
     count = sum(map(_count, trainable.values()))
     lost = sum(_lost_share(each, rate) * each.numel() for each in half) if rate else 0
     kind = f"{trainer.args.optim} {type(optimizer).__module__}. {trainer.args.optim_args}".lower()
@@ -37,7 +40,7 @@ def describe_weights(trainer: Any) -> dict[str, Any]:
             name for name, each in trainable.items() if held and id(each) not in held
         ],
         "learning_rate": rate,
-        "half_type": str(half[0].dtype).removeprefix("torch.") if half else None,
+        "half_type": HALF_TYPES[str(half[0].dtype)] if half else None,
         "lost_share": lost / max(count, 1),
         "has_master_weights": is_sharded or any(sign in kind for sign in _KEEPS_SMALL_STEPS),
     }

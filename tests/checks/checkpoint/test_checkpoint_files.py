@@ -19,6 +19,8 @@ from support.checkpoints import (
 )
 from support.running import run_check
 from trainworthy.checks.checkpoint.folder import judge_folder
+from trainworthy.facts import checkpoints
+from trainworthy.facts.weight_files import DamagedFileError, LocalFiles
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"a" * 64 + b"\nsize 9\n"
@@ -66,6 +68,11 @@ def test_quick_finds_a_cut_off_file_and_skips_what_depends_on_it(tiny, sharded):
         (WEIGHTS, (9000).to_bytes(8, "little") + b'{"a":', "inside its header"),
         ("config.json", POINTER, "Git LFS pointer"),
         ("config.json", b'{\n"a": 1,\n}', "line 3"),
+        ("config.json", b'{"a": 1,}', "trailing comma"),
+        ("config.json", '{"a": \u201cb\u201d}'.encode(), "curly quote"),
+        ("config.json", b'{"a": 1}\0\0', "NUL bytes"),
+        ("config.json", b'{"a": "b', "cut short"),
+        ("config.json", b'{\n"a": "caf\xe9"}', "byte 0xe9 on line 2"),
         ("config.json", b"[]", "JSON object"),
         ("config.json", b"[" * 100_000, "nested too deeply"),
     ],
@@ -123,6 +130,49 @@ def test_the_verdict_on_a_mutated_file_is_the_librarys(at, byte, extra):
 def test_an_index_that_points_outside_is_refused(tiny, sharded, target):
     edit_json(sharded / INDEX, weight_map={"lm_head.weight": target})
     assert "points outside its folder" in files(sharded).summary
+
+
+def test_an_index_needs_its_metadata(sharded):
+    edit_json(sharded / INDEX, metadata=None)
+    assert files(sharded).fix == f'add "metadata": {{}} to {sharded / INDEX}'
+
+
+@pytest.mark.parametrize(("make", "words"), [(os.mkdir, "a folder"), (os.mkfifo, "a pipe")])
+@pytest.mark.parametrize("name", ["config.json", WEIGHTS])
+def test_what_is_no_file_is_named_and_never_opened(tiny, name, make, words):
+    (tiny / name).unlink()
+    make(tiny / name)
+    assert f"{name} is {words}" in files(tiny).summary
+
+
+KEYS = st.sampled_from(
+    ["weight_map", "metadata", "text_config", "eos_token_id", "vocab_size", "transformers_weights"]
+)
+DOCUMENTS = st.recursive(
+    st.sampled_from([None, 1, True, "", "\u00e9", WEIGHTS, "\ud800"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=3),
+    max_leaves=5,
+)
+
+
+@settings(max_examples=80)
+@given(
+    st.dictionaries(KEYS, DOCUMENTS),
+    st.sampled_from(["utf-8", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"]),
+    st.just(b"") | st.binary(max_size=2),
+)
+def test_any_json_file_is_read_as_transformers_reads_it_or_refused(document, encoding, tail):
+    content = json.dumps(document, ensure_ascii=False).encode(encoding, "replace") + tail
+    for name in ("config.json", INDEX):
+        Path(name).write_bytes(content)
+    try:
+        expected = json.loads(Path("config.json").read_text(encoding="utf-8"))
+    except ValueError:
+        with pytest.raises(DamagedFileError):
+            checkpoints.read_json_strictly(LocalFiles(Path()), "config.json")
+    else:
+        assert checkpoints.read_json_strictly(LocalFiles(Path()), "config.json") == expected
+    assert judge_folder(Path()).status == "fail"  # there are no weights
 
 
 def test_a_gigabyte_of_json_is_refused_unread(sharded):

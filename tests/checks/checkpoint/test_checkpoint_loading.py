@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,9 @@ from support.checkpoints import (
     tiny_llama,
     tiny_tokenizer,
 )
+from support.running import run_check
 from trainworthy.checks.checkpoint.loading import judge_rotary
+from trainworthy.facts import frameworks
 from trainworthy.probes import weight_matching
 
 WEIGHTS, ADAPTER = "model.safetensors", "adapter_model.safetensors"
@@ -253,3 +256,38 @@ def test_a_state_dict_inside_another_dict_is_named(tiny):
     (tiny / "model.safetensors").unlink()
     torch.save({"state_dict": {"lm_head.weight": torch.ones(1)}}, tiny / "pytorch_model.bin")
     assert "state dict itself" in sole_problem(tiny, "checkpoint.weights").fix
+
+
+def test_a_generation_config_that_transformers_passes_over(tiny):
+    edit_json(file := tiny / "generation_config.json", eos_token_id=[1, 7])
+    file.write_text(file.read_text(), encoding="utf-8-sig")
+    assert (
+        transformers.AutoModelForCausalLM.from_pretrained(tiny).generation_config.eos_token_id == 1
+    )
+    found = sole_problem(tiny, "checkpoint.generation", "warn", groups=["checkpoint"])
+    assert found.fix == f"save {file} as UTF-8 without a BOM"
+
+
+@pytest.mark.parametrize(
+    ("flags", "reporter"),
+    [(["--script", "train.py"], "packages.conflicts"), ([], "checkpoint.config")],
+)
+def test_a_transformers_that_does_not_import_is_one_failure(
+    tiny, sharded, overlay, flags, reporter
+):
+    overlay.install("huggingface_hub", "0.1.0")
+    Path("train.py").write_text("import transformers")
+    shutil.copytree(tiny, "other")
+    models = ["--model", tiny, "--model", sharded, "--tokenizer", "other"]
+    selection = ["--select", "packages.conflicts,imports.modules,checkpoint,tokenizer,model.load"]
+    run = run_check("--python", overlay.python, *models, *flags, *selection)
+    assert run.ids("fail", "error") == [reporter]
+    (failure,) = [each for each in run.results(reporter) if each["status"] == "fail"]
+    assert failure["fix"].split()[-1].startswith(("'huggingface-hub", "transformers=="))
+    assert run.result("tokenizer.load")["data"]["blocked_by"] == reporter
+
+
+def test_a_peft_that_does_not_import_is_one_failure(tiny, monkeypatch):
+    adapter = save_lora("lora", tiny)
+    monkeypatch.setitem(frameworks._failures, "peft", ImportError("no such luck"))
+    assert "no such luck" in sole_problem(adapter, "checkpoint.adapter").summary

@@ -82,3 +82,11 @@ def test_the_newest_is_chosen_by_its_number():
     found = outcome("always")
     assert (found.status, found.subject) == ("fail", "out/checkpoint-1000")
     assert found.fix.endswith("out/checkpoint-900")
+
+
+def test_the_trainer_state_must_be_plain_utf8_but_may_be_long():
+    state = save(TRAINER) / "trainer_state.json"
+    state.write_text("{}", encoding="utf-8-sig")
+    assert judge_resume(state.parent, True).fix == f"save {state} as UTF-8 without a BOM"
+    os.truncate(state, 2**27)
+    assert judge_resume(state.parent, True).status == "pass"

@@ -105,6 +105,16 @@ def class_loses_a_letter(folder):
     edit_json(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer", unk_token=EOS)
 
 
+def saved_as(name, encoding):
+    return lambda f: (f / name).write_text((f / name).read_text("utf-8"), encoding, newline="\r\n")
+
+
+def word_list_with_a_mark(folder):
+    without_files(folder)
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "BertTokenizer"}')
+    (folder / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nthe\n", "utf-8-sig")
+
+
 DOUBLE_BOS = processors.TemplateProcessing(single=f"{BOS} {BOS} $A", special_tokens=[(BOS, 0)])
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
 FAULTS = {
@@ -121,6 +131,16 @@ FAULTS = {
         "fail",
         "LFS pointer",
     ),
+    "marked-file": (
+        saved_as("tokenizer.json", "utf-8-sig"),
+        "load",
+        "fail",
+        "tokenizer.json starts",
+    ),
+    "wide-config": (saved_as("tokenizer_config.json", "utf-16"), "load", "fail", "json is UTF-16"),
+    "wide-template": (saved_as("chat_template.jinja", "utf-16"), "load", "fail", "jinja is UTF-16"),
+    "marked-template": (saved_as("chat_template.jinja", "utf-8-sig"), "chat", "warn", "order mark"),
+    "marked-word-list": (word_list_with_a_mark, "load", "fail", "byte order mark"),
     "added-token": (
         resaved(lambda t: t.add_special_tokens({"pad_token": "[PAD]"})),
         "embedding",
@@ -177,6 +197,13 @@ def test_a_fault_gives_one_finding(model, name):
     found = examine(model)
     assert found.problems == {f"tokenizer.{check}": status}
     assert words in found[f"tokenizer.{check}"].summary
+
+
+def test_windows_line_ends_and_a_damaged_file_that_goes_unread_are_no_fault(model):
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        saved_as(name, "utf-8")(model)
+    (model / "vocab.json").write_text(POINTER)
+    assert run_inline("tokenizer", tokenizer=str(model)).problems == {}
 
 
 def test_a_missing_folder_is_one_failure_and_cut_weights_do_not_block(model, tmp_path):

@@ -16,12 +16,11 @@ from trainworthy.context import Context
 from trainworthy.errors import describe_error
 from trainworthy.facts import checkpoints
 from trainworthy.facts.checkpoints import CONFIG
-from trainworthy.facts.frameworks import load
+from trainworthy.facts.frameworks import load, without_collecting
 from trainworthy.facts.weight_files import Files, LocalFiles
 from trainworthy.fixes import pip_install
 from trainworthy.job import Job
 from trainworthy.outcome import Outcome, failed, passed, skipped
-from trainworthy.probes.importing import importing_transformers
 from trainworthy.registry import check
 from trainworthy.units import listing
 
@@ -88,7 +87,7 @@ def config(job: Job, context: Context) -> Iterator[Outcome]:
     needs code of its own is skipped unless `--trust-remote-code` is given.
     """
 
-    @importing_transformers()
+    @without_collecting()
     def visit(name: str) -> Outcome:
         model = Checkpoint(name, context)
         if "model_type" not in model.facts:

@@ -13,7 +13,6 @@ from trainworthy.context import Context
 from trainworthy.errors import describe_error
 from trainworthy.facts.checkpoints import CONFIG, Match, read_json, text_section
 from trainworthy.facts.interpreter import has_code
-from trainworthy.facts.machine import read_ram
 from trainworthy.facts.weight_files import LocalFiles
 from trainworthy.job import Job
 from trainworthy.outcome import Outcome, failed, passed, skipped
@@ -34,7 +33,7 @@ _MARGIN, _WORKING_BYTES = 1.2, 256 * MIB  # for a tensor in conversion, and the 
 @check(
     "model.load",
     needs=["transformers"],
-    uses=["checkpoint.files", *_SOUND, "torch.device", "tokenizer.load", "facts.machine"],
+    uses=["checkpoint.files", *_SOUND, "torch.device", "tokenizer.load"],
     skip_if=no_checkpoint,
 )
 def load(job: Job, context: Context) -> Iterator[Outcome]:
@@ -68,13 +67,14 @@ def _load(name: str, job: Job, context: Context) -> Outcome:
     place = next((r for r in context.results("torch.device") if r.data.get("usable")), None)
     if place is None or place.subject is None:
         return context.blocker("torch.device") or skipped("torch.device found no device to use")
+    from trainworthy.probes.device_memory import release
     from trainworthy.probes.model_loading import NotAllowedError, Source
-    from trainworthy.probes.model_readings import Session, is_out_of_room, release
+    from trainworthy.probes.model_readings import Session, is_out_of_room
 
     device, dtype = place.subject, choose_dtype(job.dtype, place.data["native"])
     if counted := context.data("checkpoint.weights", name).get("parameters"):
         files = files | {"parameters": max(counted, files.get("parameters") or 0)}
-    if lack := _lack_of_room(files, device, dtype, context):
+    if lack := _lack_of_room(files, device, dtype):
         return _not_loaded(name, lack)
     tokenizer = _tokenizer(name, job, context)
     try:
@@ -118,8 +118,10 @@ def _not_loaded(name: str, reason: str) -> Outcome:
 def _examine(
     name: str, session: Session, files: Mapping[str, Any], job: Job, context: Context
 ) -> Outcome:
+    from trainworthy.probes.model_measures import damage, describe
+
     runner, matched = session.runner, context.data("checkpoint.weights", name)
-    data: dict[str, Any] = runner.describe() | {
+    data: dict[str, Any] = describe(runner) | {
         "device": runner.device,
         "dtype": runner.dtype,
         "load_seconds": round(session.load_seconds, 3),
@@ -134,12 +136,12 @@ def _examine(
             return account
     if not context.data("checkpoint.values", name).get("scanned"):
         context.progress("looking at the loaded weights")
-        found, fix = runner.damage(), "download or copy the checkpoint again"
+        found, fix = damage(runner), "download or copy the checkpoint again"
         if found["not_finite"]:
             return judge_not_finite(found["not_finite"], f" in {runner.dtype}", fix)
         if zeroed := judge_zero_matrices(found["shapes"], found["zero"], fix):
             return zeroed
-    readings = session.readings(_left_out(files, data, job, context))
+    readings = session.readings(_left_out(files, data, job))
     # After an illegal access, every later kernel in this process fails.
     is_spoilt = runner.device != "cpu" and any("raised" in each for each in readings.values())
     size = f"{format_size(data['memory_bytes'])} in {runner.dtype} on {runner.device}"
@@ -147,9 +149,7 @@ def _examine(
     return passed(summary, headline=size, readings=readings, restart_worker=is_spoilt, **data)
 
 
-def _left_out(
-    files: Mapping[str, Any], data: Mapping[str, Any], job: Job, context: Context
-) -> dict[str, str]:
+def _left_out(files: Mapping[str, Any], data: Mapping[str, Any], job: Job) -> dict[str, str]:
     """The readings not to take, with the reasons."""
     reasons = {id.removeprefix("model."): "--ignore leaves it out" for id in job.ignore}
     is_slow = data["device"] == "cpu" and data["memory_bytes"] > _SECOND_COPY_BYTES
@@ -164,7 +164,7 @@ def _left_out(
     for probe, (device, dtype) in second_copies.items():
         if not _is_asked(probe, job) and data["memory_bytes"] > _SECOND_COPY_BYTES:
             reasons[probe] = "it loads the model again: add --full"
-        elif lack := _lack_of_room(files, device, dtype, context):
+        elif lack := _lack_of_room(files, device, dtype):
             reasons[probe] = f"a second copy would not fit: {lack}"
     return reasons
 
@@ -173,24 +173,14 @@ def _is_asked(probe: str, job: Job) -> bool:
     return job.full or f"model.{probe}" in (*job.select, *job.require)
 
 
-def _lack_of_room(
-    files: Mapping[str, Any], device: str, dtype: str, context: Context
-) -> str | None:
-    from trainworthy.probes.model_readings import free_device_bytes
+def _lack_of_room(files: Mapping[str, Any], device: str, dtype: str) -> str | None:
+    from trainworthy.probes.device_memory import free_bytes
 
-    free = {device: free_device_bytes(device)}
-    if free[device] is None or not has_code("accelerate"):  # without it, the way is through RAM
-        ram = (
-            read_ram()._asdict() if has_code("psutil") else context.data("facts.machine").get("ram")
-        )
-        free["RAM"] = ram["available_bytes"] if ram else None
     needed = needed_bytes(files, dtype)
-    for where, free_bytes in free.items():
-        if free_bytes is not None and needed > free_bytes:
-            return (
-                f"in {dtype} it needs {format_size(needed)} of memory, and"
-                f" {format_size(free_bytes)} of {where} is free"
-            )
+    for place in (device,) if has_code("accelerate") else (device, "cpu"):  # by way of the RAM
+        if (free := free_bytes(place)) is not None and needed > free:
+            left = f"{format_size(free)} of {'RAM' if place == 'cpu' else 'GPU memory'}"
+            return f"in {dtype} it needs {format_size(needed)}, and {left} is free"
     return None
 
 

@@ -14,6 +14,7 @@ from trainworthy.checks.imports.libraries import unimportable
 from trainworthy.context import Context
 from trainworthy.errors import describe_error
 from trainworthy.facts import hub
+from trainworthy.facts.frameworks import without_collecting
 from trainworthy.facts.interpreter import is_installed
 from trainworthy.facts.platforms import recognise
 from trainworthy.facts.tokenizer_files import (
@@ -25,7 +26,6 @@ from trainworthy.facts.tokenizer_files import (
 from trainworthy.fixes import command, pip_install
 from trainworthy.job import Job
 from trainworthy.outcome import Outcome, failed, passed, skipped, warned
-from trainworthy.probes.importing import importing_transformers
 from trainworthy.registry import check
 from trainworthy.units import plural
 
@@ -134,7 +134,7 @@ def _load(job: Job, context: Context, name: str) -> Outcome:
 
     context.progress(f"loading the tokenizer of {name}")
     try:
-        with importing_transformers():
+        with without_collecting():
             tokenizer = load_tokenizer(job, name)
     except TokenizerError as error:
         blocker = context.blocker(FILES, "tokenizer.files", "checkpoint.config", subject=name)

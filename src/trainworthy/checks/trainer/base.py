@@ -14,7 +14,7 @@ from trainworthy.registry import check
 if TYPE_CHECKING:
     from trainworthy.probes.trainer_rehearsal import Batch, Rehearsal
 
-BATCH = "trainer.batch"
+BATCH, LABELS = "trainer.batch", "trainer.labels"
 
 TrainerCheck = Callable[[Job, Context, "Rehearsal"], Outcome | list[Outcome]]
 
@@ -51,7 +51,8 @@ def batches_of(context: Context, rehearsal: Rehearsal, size: int | None = None) 
 
 
 def _rehearse(function: TrainerCheck, job: Job, context: Context) -> list[Outcome]:
-    from trainworthy.probes.trainer_rehearsal import CannotRehearse, is_out_of_memory, rehearsing
+    from trainworthy.probes.device_memory import is_out_of_memory
+    from trainworthy.probes.trainer_rehearsal import CannotRehearse, rehearsing
 
     try:
         with rehearsing(context.live["trainer"]) as rehearsal:

@@ -7,8 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from trainworthy.checks.trainer.base import BATCH, batches_of, trainer_check
-from trainworthy.checks.trainer.batch import LABELS
+from trainworthy.checks.trainer.base import BATCH, LABELS, batches_of, trainer_check
 from trainworthy.context import Context
 from trainworthy.errors import describe_error
 from trainworthy.job import Job
@@ -23,6 +22,7 @@ WEIGHTS, GRADIENTS = "trainer.weights", "trainer.gradients"
 SPLIT_LIMITS = {"fp32": (1e-3, 1e-2), "half": (0.03, 0.1)}
 MOST_SCALE_ERROR = 0.2  # the least wrong scale, from two steps, is a factor of 2
 MOST_LOST_SHARE = 0.5
+_RECONNECT = "look for a detach() or no_grad() between the weights and the loss"
 # A text batch of two rows need not reach these.
 _OFTEN_IDLE = r"vision|visual|image|audio|expert|pooler|connector|projector|cross_?att"
 
@@ -50,8 +50,8 @@ def gradients(job: Job, context: Context, rehearsal: Rehearsal) -> Outcome:
     checkpointing, and no update follows. Trainer logs a NaN loss as 0.0, so this is easy to miss in
     a run. It does not show that a whole batch fits in memory.
     """
+    from trainworthy.probes.device_memory import is_out_of_memory
     from trainworthy.probes.trainer_batches import small_batch
-    from trainworthy.probes.trainer_rehearsal import is_out_of_memory
     from trainworthy.probes.trainer_weights import gradient_norms
 
     rehearsal.require_runnable()
@@ -122,9 +122,9 @@ def judge_weights(facts: Mapping[str, Any], uses_scaler: bool = False) -> Outcom
             fix="make the optimizer after the model has been wrapped, resized and moved",
             **data,
         )
-    if uses_scaler and facts["half_type"] == "float16" and not facts["has_master_weights"]:
+    if uses_scaler and facts["half_type"] == "fp16" and not facts["has_master_weights"]:
         return failed(
-            "fp16=True needs trainable weights in float32, and these are float16: the first step "
+            "fp16=True needs trainable weights in fp32, and these are fp16: the first step "
             "will stop at 'Attempting to unscale FP16 gradients'.",
             fix="load the model with dtype=torch.float32, or cast the trainable weights with "
             ".float()",
@@ -216,9 +216,6 @@ def judge_split(
         fix="pass a compute_loss_func that divides the summed loss by num_items_in_batch",
         **data,
     )
-
-
-_RECONNECT = "look for a detach() or no_grad() between the weights and the loss"
 
 
 def _ratios(step: Step, reference: Step) -> tuple[float, float]:
