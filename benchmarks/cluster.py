@@ -16,7 +16,7 @@ from timing import IMPORT_TORCH, compare, seconds, side_by_side, verdict
 
 import trainworthy
 from trainworthy.checks.cluster.consistency import versions
-from trainworthy.cluster.folding import findings_of, merge
+from trainworthy.cluster.folding import Findings, add_reading, findings_of, merge
 from trainworthy.facts.gathering import Gathering
 from trainworthy.facts.ranks import Rank
 from trainworthy.report_file import report_json
@@ -30,8 +30,10 @@ dist.all_reduce(torch.ones(1))
 dist.destroy_process_group()
 """
 
+Letters = dict[int, tuple[str, str]]  # by rank: its versions, and its findings
 
-def letters(own: trainworthy.Report, count: int) -> dict[int, str]:
+
+def letters(own: trainworthy.Report, count: int) -> Letters:
     """What each rank would send: this machine's real results, with faults on a few nodes."""
     of_device = replace(own, results=[each for each in own.results if each.group == "torch"])
     sent = {}
@@ -43,19 +45,22 @@ def letters(own: trainworthy.Report, count: int) -> dict[int, str]:
             rows = findings["results"]
             findings["results"] = [r | full if r["id"] == "machine.disk" else r for r in rows]
         packages = own.facts["packages"] | ({"numpy": "1.0"} if node == 3 else {})
-        sent[number] = json.dumps({"findings": findings, "versions": packages})
+        sent[number] = json.dumps(packages), json.dumps(findings)
     return sent
 
 
-def one_report(own: trainworthy.Report, sent: dict[int, str]) -> tuple[float, str]:
+def one_report(own: trainworthy.Report, sent: Letters) -> tuple[float, str]:
     """Rank 0's work: read every letter, compare the environments, merge, render and save."""
     started = time.perf_counter()
-    read = {number: json.loads(letter) for number, letter in sent.items()}
-    hosts = {number: f"node{number // RANKS_A_NODE:03}" for number in read}
-    readings = {n: trainworthy.passed(versions=each["versions"]) for n, each in read.items()}
-    skew = versions(trainworthy.Job(), Gathering(Rank("srun", 0, len(read)), hosts, readings, {}))
+    hosts = {number: f"node{number // RANKS_A_NODE:03}" for number in sent}
+    readings: dict[int, trainworthy.Outcome] = {}
+    for number, (packages, _) in sent.items():
+        add_reading(readings, number, trainworthy.passed(versions=json.loads(packages)))
+    skew = versions(trainworthy.Job(), Gathering(Rank("srun", 0, len(sent)), hosts, readings, {}))
     joint = [trainworthy.Result(id="cluster.versions", **vars(each)) for each in skew]
-    others = {number: each["findings"] for number, each in read.items() if number}
+    others = Findings()
+    for number in range(1, len(sent)):
+        others.add(number, json.loads(sent[number][1]))
     own = replace(own, results=[*own.results, *joint])
     report = merge(own, others, hosts, ["cluster.versions"])
     text = str(report)

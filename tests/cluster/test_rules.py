@@ -1,14 +1,19 @@
 """The decisions of rank 0, for clusters and hardware that are not at hand."""
 
+import os
+from pathlib import Path
+
 import pytest
 
 from support.reports import result, sample_report
 from trainworthy import Job, Outcome, passed
 from trainworthy.checks.cluster import arrival, consistency, exchange
 from trainworthy.cluster.blame import blame
-from trainworthy.cluster.folding import findings_of, merge
+from trainworthy.cluster.folding import Findings, findings_of, merge
+from trainworthy.context import Context
 from trainworthy.facts.gathering import Gathering
 from trainworthy.facts.ranks import Rank
+from trainworthy.registry import builtin_checks
 from trainworthy.render.html import report_page
 from trainworthy.render.markdown import report_markdown
 
@@ -130,7 +135,9 @@ def merged(count, is_full):
             disk = result("machine.disk", "fail", f"{number} MiB free", "./out", "free some")
         return sample_report(results=[disk], verdict="ready", notes=[])
 
-    others = {n: findings_of(report(n), (), speaks_for_node=True) for n in range(1, count)}
+    others = Findings()
+    for number in reversed(range(1, count)):  # they come in any order
+        others.add(number, findings_of(report(number), (), speaks_for_node=True))
     return merge(report(0), others, {n: f"node{n + 1:02}" for n in range(count)}, ())
 
 
@@ -148,3 +155,28 @@ def test_a_fault_of_every_node_excludes_none_and_takes_a_few_lines():
     report = merged(1024, lambda number: True)
     assert report.facts["cluster"]["exclude"] is None
     assert len(str(report).splitlines()) < 8
+
+
+@pytest.mark.parametrize(
+    ("order", "folders", "status"),
+    [
+        pytest.param((0, 1), "aa", "pass", id="rank-0-first"),
+        pytest.param((1, 0), "aa", "pass", id="rank-0-late"),
+        pytest.param((0, 1), "ab", "warn", id="two-disks"),
+        pytest.param((1, 0), "ab", "warn", id="two-disks-rank-0-late"),
+    ],
+)
+def test_a_shared_folder_is_told_whichever_rank_looks_first(order, folders, status):
+    met = {"cluster.rendezvous": [result("cluster.rendezvous", "pass", "")]}
+    met["cluster.rendezvous"][0].data["session"] = "s"
+    readings = {}
+    for number in order:
+        os.makedirs(folders[number], exist_ok=True)
+        job = Job(output_dir=Path(folders[number]), timeout=0.1)
+        context = Context(earlier=met, rank=Rank("srun", number, 2))
+        readings[number] = builtin_checks()["cluster.folder"].each_rank(job, context)
+    assert consistency.folder(Job(), gathered(readings)).status == status
+    for reading in readings.values():
+        if leftover := reading.data.get("remove_afterwards"):
+            os.unlink(leftover)
+    assert not list(Path().glob("*/*"))

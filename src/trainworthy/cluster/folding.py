@@ -1,4 +1,4 @@
-"""From every rank's findings to one report that fits a screen. Everything here is pure."""
+"""From every rank's findings to one report that fits a screen."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from trainworthy.engine.protocol import Message
 from trainworthy.engine.verdict import decide
 from trainworthy.facts import hostlist
 from trainworthy.facts.gathering import shown_hosts, subject_of
+from trainworthy.outcome import Outcome
 from trainworthy.report import Report, Result
 
 MOST_VARIANTS = 2  # of one check's problem that are shown in full; the rest share a result
@@ -39,55 +40,99 @@ def findings_of(report: Report, joint: Collection[str], speaks_for_node: bool) -
     return {"results": rows, "recommended": report.recommended, **node}
 
 
+def add_reading(readings: dict[int, Outcome], rank: int, reading: Outcome) -> None:
+    """Ranks mostly read the same, such as a table of every package, so they share one copy."""
+    last = next(reversed(readings.values()), reading)
+    readings[rank] = last if last == reading else reading
+
+
+class _Group:
+    """The results of one check that have the same status and subject."""
+
+    def __init__(self, place: tuple[int, int], row: Row) -> None:
+        self.place, self.first = place, row  # the lowest rank's, and where it stands among its own
+        self.ranks: set[int] = set()
+        self.in_full: list[Finding] = []  # those of which the report needs every one
+
+    def add(self, place: tuple[int, int], row: Row) -> None:
+        if place < self.place:
+            self.place, self.first = place, row
+        self.ranks.add(place[0])
+        if row["status"] in _PROBLEMS or row["data"].get("kept"):
+            self.in_full.append((place[0], row))
+
+
+class Findings:
+    """The ranks' findings, folded as they come, so that a healthy rank leaves only its number."""
+
+    def __init__(self) -> None:
+        self.ranks: set[int] = set()
+        self.groups: dict[tuple[str, str, str | None, bool], _Group] = {}
+        self.notes: dict[int, Sequence[str]] = {}
+        self.has_gaps = False
+        self.recommendations: list[Mapping[str, str | None]] = []
+
+    def add(self, rank: int, findings: Message) -> None:
+        """`findings` is what `findings_of` gave on that rank."""
+        self.ranks.add(rank)
+        for position, row in enumerate(findings["results"]):
+            subject = "" if _DEVICE.fullmatch(row["subject"] or "") else row["subject"]
+            key = row["id"], row["status"], subject, _applies(row)
+            if key not in self.groups:
+                self.groups[key] = _Group((rank, position), row)
+            self.groups[key].add((rank, position), row)
+        if notes := findings.get("notes"):
+            self.notes[rank] = notes
+        self.has_gaps |= findings.get("has_gaps", False)
+        if findings["recommended"] not in self.recommendations:
+            self.recommendations.append(findings["recommended"])
+
+
 def merge(
-    own: Report,
-    others: Mapping[int, Message],
-    hosts: Mapping[int, str],
-    joint: Collection[str],
-    rank: int = 0,
+    own: Report, findings: Findings, hosts: Mapping[int, str], joint: Collection[str], rank: int = 0
 ) -> Report:
-    """`own` is this rank's report. Its results of `joint` checks speak for all ranks already."""
-    found: dict[str, list[Finding]] = {}
-    for result in own.results:
-        found.setdefault(result.id, []).append((rank, vars(result)))
-    for number in sorted(others):
-        for row in others[number]["results"]:
-            found.setdefault(row["id"], []).append((number, row))
+    """Adds this rank's `own` report. Its results of `joint` checks speak for all ranks already."""
+    rows = [vars(result) for result in own.results if result.id not in joint]
+    node = {"notes": own.notes, "has_gaps": own.verdict == "incomplete"}
+    findings.add(rank, {"results": rows, "recommended": own.recommended, **node})
+    by_check: dict[str, list[_Group]] = {result.id: [] for result in own.results}
+    for group in sorted(findings.groups.values(), key=lambda group: group.place):
+        by_check.setdefault(group.first["id"], []).append(group)
     results: list[Result] = []
-    for check_id, findings in found.items():
-        is_joint = check_id in joint
-        results += (Result(**row) for _, row in findings) if is_joint else _fold(findings, hosts)
-    has_gaps = own.verdict == "incomplete" or any(each.get("has_gaps") for each in others.values())
-    notes = [*own.notes, *(note for each in others.values() for note in each.get("notes", ()))]
+    for check_id, groups in by_check.items():
+        spoken = (result for result in own.results if result.id == check_id)
+        results += spoken if check_id in joint else _fold(groups, hosts)
+    notes = (note for _, of_node in sorted(findings.notes.items()) for note in of_node)
     cluster = {
         "hosts": hostlist.fold(hosts.values()),
-        "ranks": len(others) + 1,
+        "ranks": len(findings.ranks),
         "exclude": hostlist.fold(_to_exclude(results, set(hosts.values()))) or None,
     }
     return replace(
         own,
-        verdict=decide(results, ["a node's own"] * has_gaps),
+        verdict=decide(results, ["a node's own"] * findings.has_gaps),
         notes=list(dict.fromkeys(notes)),
-        recommended=_common(own.recommended, [each["recommended"] for each in others.values()]),
+        recommended=_common(own.recommended, findings.recommendations),
         facts={**own.facts, "cluster": cluster},
         results=results,
     )
 
 
-def _fold(findings: Sequence[Finding], hosts: Mapping[int, str]) -> Iterator[Result]:
-    groups: dict[tuple[str, str | None], list[Finding]] = {}
-    answered = {number for number, row in findings if row["status"] != "skip"}
-    for number, row in findings:
-        if answered and number not in answered and not row["data"].get("applies", True):
-            continue  # such as the port, which only rank 0 opens
-        subject = "" if _DEVICE.fullmatch(row["subject"] or "") else row["subject"]
-        groups.setdefault((row["status"], subject), []).append((number, row))
-    is_spread = len(set(hosts.values())) > 1
-    for (status, _), group in groups.items():
-        if status in _PROBLEMS:
-            yield from (_problem(variant, hosts) for variant in _variants(group, hosts))
-        else:
-            yield _quiet(group, hosts, is_placed=is_spread and bool(answered))
+def _fold(groups: Sequence[_Group], hosts: Mapping[int, str]) -> Iterator[Result]:
+    answered = set().union(*(each.ranks for each in groups if each.first["status"] != "skip"))
+    is_placed = bool(answered) and len(set(hosts.values())) > 1
+    for group in groups:
+        group.in_full.sort(key=lambda finding: finding[0])
+        if answered and not _applies(group.first):
+            group.ranks &= answered  # the port, which only rank 0 opens, is no news on the others
+        if group.first["status"] in _PROBLEMS:
+            yield from (_problem(variant, hosts) for variant in _variants(group.in_full, hosts))
+        elif group.ranks:
+            yield _quiet(group, hosts, is_placed)
+
+
+def _applies(row: Row) -> bool:
+    return bool(row["data"].get("applies", True))
 
 
 def _variants(group: Sequence[Finding], hosts: Mapping[int, str]) -> list[list[Finding]]:
@@ -104,13 +149,12 @@ def _variants(group: Sequence[Finding], hosts: Mapping[int, str]) -> list[list[F
     return variants[:most] + [rest] * bool(rest)
 
 
-def _quiet(group: Sequence[Finding], hosts: Mapping[int, str], is_placed: bool) -> Result:
-    first = Result(**group[0][1])
-    ranks = {number for number, _ in group}
-    names = {hosts[number] for number in ranks if number in hosts}
-    data = first.data | _whose(ranks, names)
-    kept = [row["data"]["details"] for _, row in group if row["data"].get("kept")]
-    if kept:  # each node left a file of its own
+def _quiet(group: _Group, hosts: Mapping[int, str], is_placed: bool) -> Result:
+    first = Result(**group.first)
+    names = {hosts[number] for number in group.ranks if number in hosts}
+    data = first.data | _whose(group.ranks, names)
+    if group.in_full:  # each node kept a file of its own
+        kept = (row["data"].get("details", ()) for _, row in group.in_full)
         data["details"] = [line for lines in kept for line in lines]
     if not is_placed:
         return replace(first, data=data)

@@ -11,8 +11,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from trainworthy.cluster.folding import findings_of, merge
-from trainworthy.cluster.meeting import Follower, Leader, Member, Stop
+from trainworthy.cluster.folding import Findings, findings_of, merge
+from trainworthy.cluster.follower import Follower
+from trainworthy.cluster.leader import Leader
+from trainworthy.cluster.meeting import Member, Stop
 from trainworthy.context import Progress
 from trainworthy.engine.catalog import find_checks
 from trainworthy.engine.plan import COMPLETION, RENDEZVOUS, Step, make_plan
@@ -198,9 +200,8 @@ class _Run:
         speaks_for_node = rank.local == 0 and not self._is_cut_short
         verdict = meeting.hand_in(findings_of(self._record.report(), self._joint, speaks_for_node))
         if verdict is None:
-            report = merge(
-                self._own_report(), {}, {rank.number: rank.host}, self._joint, rank.number
-            )
+            hosts = {rank.number: rank.host}
+            report = merge(self._own_report(), Findings(), hosts, self._joint, rank.number)
             note = f"this is rank {rank.number} alone, which could not report to rank 0"
             notes = [note, *(report.notes if rank.local == 0 else ())]
             report = replace(report, notes=notes)

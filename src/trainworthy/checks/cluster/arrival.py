@@ -88,7 +88,8 @@ def port(job: Job, context: Context) -> Outcome:
     """Rank 0 can listen on the rendezvous port.
 
     If another program has it, rank 0 stops with EADDRINUSE, and the other ranks connect to that
-    program and hang beyond their time limit. Under torchrun the launcher rightly holds the port.
+    program and hang beyond their time limit. Under torchrun the launcher holds the port, and
+    stops with that error before it starts any rank.
     """
     from trainworthy.facts.fabric import free_port, listen_error
 

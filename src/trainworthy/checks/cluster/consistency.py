@@ -83,7 +83,9 @@ def odd_ones(
     """Each group of ranks off the commonest table, how, and whether it is a true minority."""
     from trainworthy.facts.gathering import by_value
 
-    usual, *groups = by_value({n: frozenset(table.items()) for n, table in tables.items()}).values()
+    kinds: dict[frozenset[tuple[str, str]], int] = {}  # numbered, or every rank's would be kept
+    kind_of = {n: kinds.setdefault(frozenset(t.items()), len(kinds)) for n, t in tables.items()}
+    usual, *groups = by_value(kind_of).values()
     expected = tables[usual[0]]
     merged = [[group] for group in groups[:MOST_ODD_GROUPS]] + [groups[MOST_ODD_GROUPS:]]
     for alike in filter(None, merged):
@@ -276,16 +278,26 @@ def _read_folder(job: Job, context: Context) -> Outcome:
     if not session:
         return context.blocker("cluster.rendezvous") or skipped("the ranks did not meet")
     folder = machine.nearest_existing(job.output_dir)
-    token = folder.absolute() / f"{_TOKEN_PREFIX}{session}"
+    token, number = folder.absolute() / f"{_TOKEN_PREFIX}{session}", rank_in(context).number
     context.progress(f"looking for rank 0's file in {folder}")
-    if rank_in(context).number:
-        is_seen = _appears(token, min(FOLDER_SECONDS, job.timeout / 2))
-        return passed(is_seen=is_seen, folder=str(folder.absolute()))
+    if number:
+        return _look_for(token, number, min(FOLDER_SECONDS, job.timeout / 2))
     try:
         token.touch(exist_ok=False)
     except OSError as error:
         return passed(refusal=error.strerror)
-    return passed(is_seen=True, folder=str(folder.absolute()), remove_afterwards=str(token))
+    early = [int(each.suffix[1:]) for each in folder.glob(f"{token.name}.[0-9]*")]
+    return passed(is_seen=True, early=early, folder=str(token.parent), remove_afterwards=str(token))
+
+
+def _look_for(token: Path, number: int, seconds: float) -> Outcome:
+    """Rank 0 may be late, so a rank that gives up leaves a file of its own for rank 0 to find."""
+    if _appears(token, seconds):
+        return passed(is_seen=True)
+    own = token.with_name(f"{token.name}.{number}")
+    with suppress(OSError):
+        own.touch(exist_ok=False)
+    return passed(is_seen=os.path.lexists(token), remove_afterwards=str(own))
 
 
 def _appears(path: Path, seconds: float) -> bool:
@@ -310,9 +322,10 @@ def folder(job: Job, gathering: Gathering) -> Outcome:
     data, shown = gathering.data, machine.shown_folder(job.output_dir)
     if refusal := data[0].get("refusal"):
         return skipped(f"rank 0 cannot write in {shown}: {refusal}")
-    ranks = [number for number, each in data.items() if not each["is_seen"]]
+    early = set(data[0]["early"])
+    ranks = [number for number, each in data.items() if not each["is_seen"] and number not in early]
     if not ranks:
-        return passed(f"every rank sees rank 0's file in {shown}", subject=job.output_dir)
+        return passed(f"every rank shares {shown} with rank 0", subject=job.output_dir)
     outcome = warned(
         f"{gathering.name(ranks)} cannot see a file that rank 0 made in {data[0]['folder']}: the"
         " output folder is not shared, so a sharded checkpoint will lack shards.",

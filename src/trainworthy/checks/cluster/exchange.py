@@ -47,7 +47,7 @@ def determinism(job: Job, gathering: Gathering) -> Iterator[Outcome]:
     """The same seeded computation gives the same bits on like devices.
 
     A device that corrupts data raises nothing, and its errors are small enough to pass a tolerance.
-    Ranks are compared with those that have the same kind of device, driver and torch. Of two that
+    Ranks are compared with those that have the same kind of device and the same torch. Of two that
     disagree, either may be at fault. A fault that is rare, or comes with heat, can be missed.
     """
     from trainworthy.facts.gathering import by_value
