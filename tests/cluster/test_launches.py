@@ -41,9 +41,11 @@ def test_healthy_nodes_give_one_ready_report(make_nodes):
 def test_skew_an_unshared_folder_a_stale_model_a_slow_rank_and_a_wrong_sum(make_nodes):
     variables = fault("""
         all_reduce, matmul = dist.all_reduce, torch.matmul
-        def off_by_one(tensor, *more):
-            all_reduce(tensor, *more)
+        def off_by_one(tensor, *more, **options):
+            work = all_reduce(tensor, *more, **options)
+            work.wait()
             tensor[5] += 1
+            return work
         def slowly(*tensors, **more):
             time.sleep(0.4)
             return matmul(*tensors, **more)
@@ -78,11 +80,11 @@ def test_skew_an_unshared_folder_a_stale_model_a_slow_rank_and_a_wrong_sum(make_
 def test_a_rank_killed_midway_is_named_although_torchrun_stops_the_other(make_nodes, victim):
     variables = fault(f"""
         all_gather = dist.all_gather
-        def fatal(*arguments):
+        def fatal(*arguments, **options):
             if dist.get_rank() == {victim}:
                 psutil.Process().parent().parent().kill()
                 time.sleep(600)
-            all_gather(*arguments)
+            return all_gather(*arguments, **options)
         dist.all_gather = fatal
     """)
     nodes = make_nodes(1)
@@ -92,7 +94,7 @@ def test_a_rank_killed_midway_is_named_although_torchrun_stops_the_other(make_no
 
 
 def test_a_crash_in_a_collective_is_blamed_on_its_rank_even_if_that_hosts_the_store(make_nodes):
-    variables = fault("dist.all_gather = lambda *_: os.kill(os.getpid(), signal.SIGSEGV)")
+    variables = fault("dist.all_gather = lambda *_, **__: os.kill(os.getpid(), signal.SIGSEGV)")
     nodes = make_nodes(2)
     first = nodes.by_hand(0, 0, 2, *COLLECTIVES, env=variables)
     second = nodes.by_hand(1, 1, 2, *COLLECTIVES)
@@ -105,7 +107,7 @@ def test_a_crash_in_a_collective_is_blamed_on_its_rank_even_if_that_hosts_the_st
 
 
 def test_a_frozen_rank_is_named(make_nodes):
-    variables = fault("dist.all_gather = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)")
+    variables = fault("dist.all_gather = lambda *_, **__: os.kill(os.getpid(), signal.SIGSTOP)")
     nodes = make_nodes(2)
     first = nodes.by_hand(0, 0, 2, *COLLECTIVES, "--timeout", 20)
     second = nodes.by_hand(1, 1, 2, *COLLECTIVES, "--timeout", 20, env=variables)
@@ -134,6 +136,17 @@ def test_a_missing_rank_and_a_bad_interface(make_nodes):
     assert "eth9" in run.result("cluster.interface", "rank 1")["summary"]
     assert run.text.endswith("--exclude=node[02-03]\n")
     assert nodes.output(second) == ""
+
+
+def test_under_torchrun_a_rank_that_never_starts_and_a_bad_interface(make_nodes):
+    nodes = make_nodes(1)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--no-python"]
+    only_rank_0 = ["sh", "-c", 'test "$RANK" = 0 && exec "$@"; exec sleep 600', "sh"]
+    flags = (*nodes.flags, "--quick", "--select", "cluster", "--timeout", 15)
+    command = [*torchrun, "--master-addr", "10.0.0.1", *only_rank_0, *COMMAND, *flags]
+    run = nodes.finish(nodes.start(0, command, env={"GLOO_SOCKET_IFNAME": "eth9"}))
+    assert run.ids("fail", "error") == ["cluster.interface", "cluster.rendezvous"], run.text
+    assert run.result("cluster.rendezvous")["subject"] == "rank 1"
 
 
 def test_a_taken_port_fails_rank_0_and_does_not_hang_the_others(make_nodes):

@@ -90,10 +90,13 @@ def network_identity() -> str:
 
 
 def rdma_devices(folder: Path = Path("/sys/class/infiniband")) -> list[str]:
-    """InfiniBand, RoCE and EFA adapters."""
-    with suppress(OSError):
-        return sorted(os.listdir(folder))
-    return []
+    """InfiniBand, RoCE and EFA adapters with a port that is up. NCCL passes the others over."""
+    active = set()
+    for state in folder.glob("*/ports/*/state"):
+        with suppress(OSError):
+            if state.read_bytes().split()[-1:] == [b"ACTIVE"]:
+                active.add(state.parents[2].name)
+    return sorted(active)
 
 
 def nccl_transport(log: str) -> dict[str, Any]:

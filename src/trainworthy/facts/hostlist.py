@@ -1,11 +1,11 @@
 """Lists of hosts as Slurm writes them: `node[01-63,70],login1`."""
 
-import math
 import re
 from collections.abc import Iterable
 from itertools import product
 
 MOST_HOSTS = 2**18
+LONGEST_NAME = 255
 
 _ENTRY = r"(?:[^\[\],\s]|\[[^\[\]]*\])+"
 
@@ -17,8 +17,13 @@ def expand(text: str) -> list[str]:
     hosts: list[str] = []
     for entry in re.findall(_ENTRY, text):
         parts = re.split(r"\[(.*?)\]", entry)  # text and numbers take turns
-        choices = [_numbers(part) if at % 2 else [part] for at, part in enumerate(parts)]
-        _refuse_too_many(len(hosts) + math.prod(map(len, choices)))
+        choices, count, length = [], 1, 0
+        for at, part in enumerate(parts):
+            choices.append(_numbers(part) if at % 2 else [part])
+            count, length = count * len(choices[-1]), length + max(map(len, choices[-1]))
+            _refuse_too_many(len(hosts) + count)
+            if length > LONGEST_NAME:
+                raise ValueError(f"a name has more than {LONGEST_NAME} characters")
         hosts += map("".join, product(*choices))
     return hosts
 

@@ -120,10 +120,12 @@ class _Reader:
 
     def ask(self, function: str, *arguments: object) -> Any:
         try:
-            return getattr(self._binding, function)(*arguments)
+            answer = getattr(self._binding, function)(*arguments)
         except Exception as error:  # not only NVMLError: old libraries and bindings raise others
             self.codes.append(getattr(error, "value", NO_FUNCTION))
             return None
+        # An old `pynvml` package hides NVIDIA's module of that name, and gives text as bytes.
+        return answer.decode(errors="replace") if isinstance(answer, bytes) else answer
 
     def describe(self, index: int) -> dict[str, Any]:
         identity = ("uuid", "name", "capability", "memory_total_bytes", "memory_free_bytes")

@@ -76,7 +76,7 @@ def without_rank(variables: Variables) -> dict[str, str]:
 def _is_slurm_task(variables: Variables) -> bool:
     """A batch script has a task's variables too, but its peers were never started."""
     step = variables.get("SLURM_STEP_ID", "")
-    if step.isdecimal():
+    if re.fullmatch("[0-9]{1,18}", step):
         return "SLURM_PROCID" in variables and int(step) < _SPECIAL_STEPS
     return "SLURM_PROCID" in variables and variables.get("ENVIRONMENT") != "BATCH"
 

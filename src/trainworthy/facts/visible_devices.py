@@ -33,8 +33,8 @@ def _may_hide_instances(gpu: Gpu) -> bool:
 
 
 def _find(entry: str, gpus: Sequence[Gpu]) -> Choice | None:
-    if number := re.match(r"\+?[0-9]{1,9}", entry):  # like strtoul, it reads "1x" as 1
-        index = int(number[0])
+    if number := re.match(r"\+?0*([0-9]{1,9})", entry):  # like strtoul, it reads "1x" as 1
+        index = int(number[1])
         return _whole(gpus[index]) if index < len(gpus) else None
     if entry.startswith(("GPU-", "MIG-GPU-")):  # the second is how old drivers name an instance
         prefix = entry.removeprefix("MIG-").partition("/")[0]

@@ -27,6 +27,7 @@ _ELEMENTS = 2**18
 _BACKENDS = {"cuda": "nccl", "xpu": "xccl"}
 _SHARE_OF_TIMEOUT = 0.7  # ranks that wait give up before the one that hangs is ended
 _ENOUGH_SECONDS = 0.02  # for one all-reduce, to hide its latency
+_QUEUED_CALLS = 4
 
 
 class Participant:
@@ -121,9 +122,9 @@ class Participant:
         size, largest = MIB // 4, (16 if self._kind == "cpu" else 256) * MIB
         while True:
             buffer = torch.zeros(size // 4, device=self._device)
-            slowest = torch.tensor([min(self._time(buffer), self._time(buffer))])
-            slowest = slowest.to(self._device)
-            dist.all_reduce(slowest, dist.ReduceOp.MAX)  # so that all ranks decide alike
+            seconds = min(self._time(buffer), self._time(buffer))
+            slowest = torch.tensor([seconds], device=self._device)
+            _finish(dist.all_reduce, slowest, dist.ReduceOp.MAX)  # so that all ranks decide alike
             if size >= largest or slowest.item() >= _ENOUGH_SECONDS:
                 break
             size *= 4
@@ -192,40 +193,53 @@ class Participant:
     def _all_reduce(self) -> tuple[Tensor, Tensor]:
         positions = self._positions().flatten()
         values = self._own(positions)
-        dist.all_reduce(values)
+        _finish(dist.all_reduce, values)
         return values, self._sums(positions)
 
     def _all_gather(self) -> tuple[Tensor, Tensor]:
         positions = self._positions()
         blocks = list(torch.full(positions.shape, -1.0, device=self._device))
-        dist.all_gather(blocks, self._own(positions[0]))
+        _finish(dist.all_gather, blocks, self._own(positions[0]))
         return torch.stack(blocks), _values(torch.arange(len(blocks))[:, None], positions[0])
 
     def _reduce_scatter(self) -> tuple[Tensor, Tensor]:
         positions = self._positions()
         block = torch.full(positions[0].shape, -1.0, device=self._device)
         scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-        scatter(block, self._own(positions.flatten()))
+        _finish(scatter, block, self._own(positions.flatten()))
         return block, self._sums(positions[self._rank.number])
 
     def _all_to_all(self) -> tuple[Tensor, Tensor]:
         positions = self._positions()
         blocks = torch.full(positions.shape, -1.0, device=self._device)
-        dist.all_to_all_single(blocks, self._own(positions))
+        _finish(dist.all_to_all_single, blocks, self._own(positions))
         return blocks, _values(torch.arange(len(blocks))[:, None], positions[self._rank.number])
 
     def _time(self, buffer: Tensor) -> float:
         self._progress("timing an all-reduce")
         ceiling.synchronize(self._device)
         started = time.perf_counter()
-        dist.all_reduce(buffer)
+        if self._kind == "cpu":
+            _finish(dist.all_reduce, buffer)
+            return time.perf_counter() - started
+        # A blocking `wait` sleeps for up to 10 ms between looks, longer than NVLink needs. Calls
+        # are queued in a row, so that a rank's late start weighs little.
+        queued: list[Any] = [dist.all_reduce(buffer, async_op=True) for _ in range(_QUEUED_CALLS)]
         ceiling.synchronize(self._device)
-        return time.perf_counter() - started
+        seconds = time.perf_counter() - started
+        for work in queued:
+            work.wait()
+        return seconds / _QUEUED_CALLS
 
     def _model(self, seed: int) -> nn.Module:
         torch.manual_seed(seed)
         layers = nn.Linear(16, 32, dtype=torch.float64), nn.Linear(32, 4, dtype=torch.float64)
         return nn.Sequential(layers[0], nn.Tanh(), layers[1]).to(self._device)
+
+
+def _finish(collective: Callable[..., Any], *arguments: object) -> None:
+    """Since torch 2.8 a plain call to NCCL waits for nothing, and so never times out."""
+    collective(*arguments, async_op=True).wait()
 
 
 def _values(rank: int | Tensor, positions: Tensor) -> Tensor:
