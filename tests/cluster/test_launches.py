@@ -143,7 +143,7 @@ def test_under_torchrun_a_rank_that_never_starts_and_a_bad_interface(make_nodes)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--no-python"]
     only_rank_0 = ["sh", "-c", 'test "$RANK" = 0 && exec "$@"; exec sleep 600', "sh"]
     flags = (*nodes.flags, "--quick", "--select", "cluster", "--timeout", 15)
-    command = [*torchrun, "--master-addr", "10.0.0.1", *only_rank_0, *COMMAND, *flags]
+    command = [*torchrun, "--master-port", PORT, *only_rank_0, *COMMAND, *flags]
     run = nodes.finish(nodes.start(0, command, env={"GLOO_SOCKET_IFNAME": "eth9"}))
     assert run.ids("fail", "error") == ["cluster.interface", "cluster.rendezvous"], run.text
     assert run.result("cluster.rendezvous")["subject"] == "rank 1"

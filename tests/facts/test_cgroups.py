@@ -1,8 +1,13 @@
 """Layouts that one kernel cannot have at once, so they are written as files."""
 
 import os
+import re
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from trainworthy.facts import cgroups
 
@@ -113,3 +118,41 @@ def test_cpu_quota(layout, groups, mount, files, quota):
 
 def test_a_system_without_proc_has_no_limits(tmp_path):
     assert (cgroups.memory_limits(tmp_path), cgroups.cpu_quota(tmp_path)) == ([], None)
+
+
+NAME = st.text("a: \\\t\r\x0b\x1c\u2028-4", min_size=1, max_size=5)
+
+
+@settings(max_examples=40)
+@given(NAME, st.lists(st.tuples(NAME, st.none() | st.integers(1, 2**40)), min_size=1, max_size=3))
+def test_every_limit_above_a_group_is_found_whatever_the_names(mount, levels):
+    with TemporaryDirectory() as name:
+        proc = Path(name)
+        folder = top = proc / f"top{mount}"
+        for group, limit in levels:
+            folder /= group
+            folder.mkdir(parents=True)
+            (folder / "memory.max").write_text(f"{limit or 'max'}\n")
+        escaped = re.sub(r"[ \t\\]", lambda found: f"\\{ord(found[0]):03o}", str(top))
+        (proc / "mountinfo").write_bytes(os.fsencode(V2.format(root="/", top=escaped) + "\n"))
+        (proc / "cgroup").write_bytes(os.fsencode(f"0::/{folder.relative_to(top)}\n"))
+        found = [each.limit_bytes for each in cgroups.memory_limits(proc)]
+    assert found == [limit for _, limit in reversed(levels) if limit]
+
+
+PIECES = [b" - cgroup", b"2", b" ", b"\n", b"0::/", b"..", b"\\000", b"\0", b"\xff", b"9" * 5000]
+BYTES = st.lists(st.sampled_from(PIECES) | st.binary(max_size=3), max_size=8).map(b"".join)
+
+
+@settings(max_examples=60)
+@given(BYTES, BYTES, BYTES)
+def test_any_bytes_give_limits_or_none(groups, mounts, value):
+    with TemporaryDirectory() as name:
+        proc = Path(name)
+        (proc / "cgroup").write_bytes(b"0::/" + groups)
+        (proc / "mountinfo").write_bytes(V2.format(root="/", top=proc).encode() + b"\n" + mounts)
+        for file in ("memory.max", "memory.stat", "cpu.max", "pids.max"):
+            (proc / file).write_bytes(value)
+        assert all(each.limit_bytes >= 0 for each in cgroups.memory_limits(proc))
+        assert (cgroups.cpu_quota(proc) or 1) > 0
+        assert len(cgroups.task_limits(proc)) <= 1

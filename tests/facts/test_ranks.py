@@ -1,3 +1,6 @@
+from contextlib import suppress
+from itertools import groupby
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -49,6 +52,8 @@ def test_a_batch_script_is_no_rank_but_its_steps_are():
         ({"RANK": "0"}, "WORLD_SIZE is not set"),
         (SRUN | {"SLURM_NODELIST": "gpu[1-"}, "brackets"),
         (SRUN | {"SLURM_NODELIST": "gpu[1-99999999999]"}, "more than"),
+        (SRUN | {"SLURM_NODELIST": "n" + "[1-200000]" * 10_000}, "more than 262,144 hosts"),
+        (SRUN | {"SLURM_NODELIST": "n" * 100_000 + "[1-200000]"}, "more than 255 characters"),
     ],
 )
 def test_unusable_variables_are_named(variables, words):
@@ -75,6 +80,46 @@ def test_host_lists(text, hosts):
 @given(st.sets(st.text("ab-019", min_size=1, max_size=4), max_size=30))
 def test_folding_loses_no_host(hosts):
     assert sorted(hostlist.expand(hostlist.fold(hosts))) == sorted(hosts)
+
+
+@given(st.text("n01-,[] ", max_size=16) | st.text())
+def test_any_text_is_a_host_list_or_is_refused(text):
+    with suppress(ValueError):
+        hosts = hostlist.expand(text)
+        assert all(host and not set(host) & set("[], ") for host in hosts)
+
+
+NAMES = [*SRUN, *TORCHRUN, "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "SLURM_STEP_ID"]
+VALUES = st.sampled_from(["", "0", "1", " 2\r", "-1", "0(x2)", "\u0663", "9" * 5000]) | st.text()
+
+
+@given(
+    st.sampled_from([SRUN, TORCHRUN]), st.dictionaries(st.sampled_from(NAMES), VALUES, max_size=3)
+)
+def test_any_variables_give_a_sound_rank_or_a_problem(launch, changes):
+    rank = read_rank(launch | changes)
+    if rank and not rank.problem:
+        assert 0 <= rank.number < rank.world_size
+        assert 0 <= rank.local < rank.world_size
+        assert rank.address
+        assert 0 < rank.port < 2**16
+
+
+@given(st.lists(st.sampled_from([1, 4, 8]), min_size=2, max_size=12), st.data())
+def test_tasks_on_a_node_are_read_from_slurms_runs(counts, data):
+    node = data.draw(st.integers(0, len(counts) - 1))
+    runs = [(tasks, len(list(same))) for tasks, same in groupby(counts)]
+    text = ",".join(f"{tasks}(x{n})" if n > 1 else str(tasks) for tasks, n in runs)
+    variables = SRUN | {"SLURM_TASKS_PER_NODE": text, "SLURM_NODEID": str(node)}
+    assert read_rank(variables).local_size == counts[node]
+
+
+def test_an_rdma_adapter_that_is_down_does_not_count(tmp_path):
+    for name, state in {"mlx5_0": "4: ACTIVE", "mlx5_1": "1: DOWN"}.items():
+        (tmp_path / name / "ports/1").mkdir(parents=True)
+        (tmp_path / name / "ports/1/state").write_text(f"{state}\n")
+    assert fabric.rdma_devices(tmp_path) == ["mlx5_0"]
+    assert fabric.rdma_devices(tmp_path / "none") == []
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,11 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from trainworthy.units import MIB
+
 OWN_PROC = Path("/proc/self")
 _UNLIMITED = 2**62  # v1 writes "no limit" as the largest multiple of the page size
+_MOST_BYTES = 16 * MIB  # of one file: some 50,000 mounts
 
 
 class MemoryLimit(NamedTuple):
@@ -25,7 +28,7 @@ class MemoryLimit(NamedTuple):
 def group_folders(controller: str, proc: Path = OWN_PROC) -> list[Path]:
     """The process's group for one controller, then each visible group above it."""
     groups: dict[str, PurePosixPath] = {}
-    for line in _text(proc / "cgroup").splitlines():
+    for line in _text(proc / "cgroup").split("\n"):
         if match := re.fullmatch(r"\d+:([^:]*):(/.*)", line):
             groups.update(dict.fromkeys(match[1].split(","), PurePosixPath(match[2])))
     # On a hybrid machine a controller belongs to v2, whose name is empty, unless v1 has taken it.
@@ -66,7 +69,7 @@ def cpu_quota(proc: Path = OWN_PROC) -> float | None:
         pair = _text(folder / "cpu.max").split() or [
             _text(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")
         ]
-        with suppress(ValueError, ZeroDivisionError):  # v2's "max" is no number
+        with suppress(ValueError, ArithmeticError):  # v2's "max" is no number
             quota_us, period_us = map(int, pair)
             quotas.append(quota_us / period_us)
     return min((quota for quota in quotas if quota > 0), default=None)
@@ -84,19 +87,20 @@ def task_limits(proc: Path = OWN_PROC) -> list[tuple[int, int]]:
 def read_number(file: Path) -> int | None:
     """A control file's value; None if the file is absent or says "no limit"."""
     text = _text(file).strip()
-    return int(text) if text.isdecimal() and int(text) < _UNLIMITED else None
+    return int(text) if re.fullmatch("[0-9]{1,20}", text) and int(text) < _UNLIMITED else None
 
 
 def _mounts(v1_controller: str, proc: Path) -> Iterator[tuple[PurePosixPath, Path]]:
     """The group that each mount of a hierarchy starts at, and where it is mounted."""
-    for line in _text(proc / "mountinfo").splitlines():
+    for line in _text(proc / "mountinfo").split("\n"):  # a name may hold other line breaks
         head, _, tail = line.partition(" - ")
         if not tail.startswith("cgroup"):
             continue
-        kind, *_, options = tail.split(" ")
-        if v1_controller in options.split(",") if v1_controller else kind == "cgroup2":
-            root, mount_point = map(_unescape, head.split(" ")[3:5])
-            yield PurePosixPath(root), Path(mount_point)
+        paths = head.split(" ")[3:5]
+        kind, options = tail.partition(" ")[0], tail.rpartition(" ")[2]
+        is_ours = v1_controller in options.split(",") if v1_controller else kind == "cgroup2"
+        if is_ours and len(paths) == 2:
+            yield PurePosixPath(_unescape(paths[0])), Path(_unescape(paths[1]))
 
 
 def _locate(group: PurePosixPath, root: PurePosixPath, mount_point: Path) -> Path | None:
@@ -125,7 +129,7 @@ def _used_bytes(folder: Path) -> int:
 
 
 def _memory_stat(folder: Path) -> dict[str, int]:
-    pairs = re.findall(r"^(\w+) (\d+)$", _text(folder / "memory.stat"), re.MULTILINE)
+    pairs = re.findall(r"^(\w+) ([0-9]{1,20})$", _text(folder / "memory.stat"), re.MULTILINE)
     return {name: int(value) for name, value in pairs}
 
 
@@ -135,6 +139,7 @@ def _unescape(field: str) -> str:
 
 def _text(file: Path) -> str:
     try:
-        return os.fsdecode(file.read_bytes())
-    except OSError:
+        with file.open("rb") as opened:
+            return os.fsdecode(opened.read(_MOST_BYTES))
+    except (OSError, ValueError):
         return ""

@@ -49,9 +49,8 @@ def read_limit(name: str) -> tuple[int | None, int | None]:
     import resource
 
     soft, hard = resource.getrlimit(getattr(resource, f"RLIMIT_{name}"))
-    return (None if soft == resource.RLIM_INFINITY else soft), (
-        None if hard == resource.RLIM_INFINITY else hard
-    )
+    unlimited = resource.RLIM_INFINITY
+    return None if soft == unlimited else soft, None if hard == unlimited else hard
 
 
 def cpu_model() -> str:
@@ -68,7 +67,7 @@ def read_ram() -> Ram:
 
 def _host_ram() -> tuple[int, int]:
     """Total and available bytes. Importing psutil would be a twentieth of a quick run."""
-    with suppress(OSError, KeyError), open("/proc/meminfo", "rb") as lines:
+    with suppress(OSError, KeyError, ValueError), open("/proc/meminfo", "rb") as lines:
         kibibytes = dict(line.split()[:2] for line in lines)
         return int(kibibytes[b"MemTotal:"]) * KIB, int(kibibytes[b"MemAvailable:"]) * KIB
     import psutil
@@ -130,10 +129,15 @@ def job_folders(output_dir: Path, variables: Mapping[str, str]) -> dict[str, Pat
     return folders
 
 
+def temporary_candidates(variables: Mapping[str, str]) -> list[str]:
+    """The folders that `tempfile` tries before the working directory, in its order."""
+    named = [variables.get(name, "") for name in ("TMPDIR", "TEMP", "TMP")]
+    return list(filter(os.path.isdir, dict.fromkeys([*named, "/tmp", "/var/tmp", "/usr/tmp"])))
+
+
 def temporary_folder(variables: Mapping[str, str]) -> Path | None:
     """The one that `tempfile` would choose, found without its trial write."""
-    named = [variables.get(name, "") for name in ("TMPDIR", "TEMP", "TMP")]
-    folders = [each for each in (*named, "/tmp", "/var/tmp", "/usr/tmp") if os.path.isdir(each)]
+    folders = temporary_candidates(variables)
     writable = [each for each in folders if os.access(each, os.W_OK | os.X_OK)]
     return next(map(Path, writable or folders), None)
 
@@ -170,4 +174,4 @@ def local_ranks(job: Job, variables: Mapping[str, str]) -> int:
     """The job's training processes on this machine."""
     launched = variables.get("LOCAL_WORLD_SIZE", "")
     named = job.processes or job.launch.ranks or job.gpus
-    return (int(launched) if launched.isdecimal() else named) or 1
+    return (int(launched) if launched.isdecimal() and len(launched) < 10 else named) or 1

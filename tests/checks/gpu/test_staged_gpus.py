@@ -4,6 +4,8 @@ import json
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -37,6 +39,16 @@ def test_healthy_cards_are_quiet_and_go_into_the_facts(gpus):
     assert (
         run.report["fingerprint"] == busier.report["fingerprint"] != upgraded.report["fingerprint"]
     )
+
+
+def test_an_old_pynvml_that_hides_nvidias_binding_is_understood(gpus):
+    os.makedirs("old/pynvml")
+    as_bytes = "_name = nvmlDeviceGetName\nnvmlDeviceGetName = lambda gpu: _name(gpu).encode()\n"
+    source = Path(find_spec("pynvml").origin).read_text()
+    Path("old/pynvml/__init__.py").write_text(f"{source}\n{as_bytes}")
+    run = check({**gpus(), "PYTHONPATH": os.path.abspath("old")}, "--quick")
+    assert run.report["facts"]["gpus"][0]["name"] == "NVIDIA A100-SXM4-40GB"
+    assert run.ids(*PROBLEMS) == []
 
 
 FAULTS = [

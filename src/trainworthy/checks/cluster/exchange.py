@@ -133,7 +133,7 @@ def _rate(flops: float) -> str:
 def collectives(job: Job, gathering: Gathering) -> Outcome:
     """All-reduce, all-gather, reduce-scatter and all-to-all give exact known results on every rank.
 
-    A bad link or card can return finite, wrong numbers, which show as a loss that drifts. The
+    A bad link or GPU can return finite, wrong numbers, which show as a loss that drifts. The
     inputs are small integers that depend on rank and position, sent through NCCL on GPUs and Gloo
     on CPUs. A rank that crashes or hangs is named. A fault that needs heavy traffic can be missed.
     """

@@ -39,7 +39,7 @@ def health(job: Job, context: Context) -> Iterator[Outcome]:
     loaded, a failed row remap, a compute mode that prohibits work, MIG mode with no instance, and
     an NVLink fabric that is not up. A remap or page retirement that awaits a reset warns, and so
     does any fault in a GPU that the job does not use. Corrected errors and lifetime counts are
-    normal. A reading that the card does not give is listed as not checked. The kernel's Xid log
+    normal. A reading that the GPU does not give is listed as not checked. The kernel's Xid log
     is not read.
     """
     return judge_health(job, context.data(COLLECTOR))

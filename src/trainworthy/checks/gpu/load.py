@@ -110,7 +110,7 @@ def judge_load(gpu: Facts, samples: Sequence[Mapping[str, Any]]) -> Outcome:
         summary = (
             f"Under load, {label(gpu)} has only part of its lanes: {link}, so copies are slower."
         )
-        return warned(summary, fix="reseat the card, or move it to a full-width slot", **data)
+        return warned(summary, fix="reseat the GPU, or move it to a full-width slot", **data)
     if not reasons and not width:
         return skipped(f"not checked: {label(gpu)} reports neither its clocks nor its link", **data)
     throttling = f"it is not throttled{state_words}" if reasons else "throttling is not checked"

@@ -23,9 +23,10 @@ def platform(job: Job, context: Context) -> Outcome:
     hosted = recognise(context.variables)
     if hosted is None:
         return skipped("this is no hosted platform that trainworthy knows", applies=False)
-    folder = machine.nearest_existing(Path(os.path.realpath(job.output_dir)))
+    output = Path(os.path.realpath(job.output_dir))
+    folder = machine.nearest_existing(output)
     is_on_own_volume = os.path.exists(folder) and os.stat(folder).st_dev != os.stat("/").st_dev
-    return judge_platform(hosted, Path(os.path.realpath(job.output_dir)), is_on_own_volume)
+    return judge_platform(hosted, output, is_on_own_volume)
 
 
 def judge_platform(hosted: Platform, output: Path, is_on_own_volume: bool) -> Outcome:

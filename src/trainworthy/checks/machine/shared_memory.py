@@ -1,4 +1,4 @@
-"""What data loader workers need in order to hand batches to the training process."""
+"""What loader workers need in order to hand batches to the training process."""
 
 import os
 import sys
@@ -28,9 +28,9 @@ def shm(job: Job, context: Context) -> Outcome:
     """Shared memory holds the batches that the job's loader keeps ready.
 
     Each loader worker of each rank keeps two batches in /dev/shm, and a container has only 64 MiB
-    there by default; past that, a worker dies with a bus error. With --batch-size and --seq-len a
-    batch is taken to be tokens. Less than that, or than --min-shm, fails. The default size warns if
-    there are workers and the batch's size is unknown, or several GPUs. For images and audio, give
+    there by default; past that, one dies with a bus error. With --batch-size and --seq-len a batch
+    is taken to be tokens. Less than that, or than --min-shm, fails. The default size warns with
+    loader workers whose batch size is unknown, and with several GPUs. For images and audio, give
     --min-shm.
     """
     hosted = platforms.recognise(context.variables)
@@ -67,7 +67,7 @@ def judge_shm(job: Job, space: Space | None, ranks: int, platform: str | None = 
             needs = f"with {loaders}, about {format_size(needed_bytes)} of batches wait there"
         return failed(f"{found}; {needs}, so loading will crash with a bus error.", fix=fix, **data)
     if is_gone and not needed_bytes:
-        summary = f"{found}: it is full, so a loader with workers will crash with a bus error."
+        summary = f"{found}: it is full, so loader workers will crash with a bus error."
         return (failed if workers else warned)(summary, fix=fix, **data)
     if space.free_bytes <= CONTAINER_DEFAULT_BYTES and job.min_shm is None:
         if workers and not batch_bytes:
@@ -101,7 +101,7 @@ def sockets(job: Job) -> Outcome:
     """Loader workers can open the socket through which they pass batches.
 
     It is made below TMPDIR, and a socket's path holds only about 107 characters. With a longer
-    one the workers print "AF_UNIX path too long" and the loader hangs.
+    one they print "AF_UNIX path too long" and the loader hangs.
     """
     import tempfile
     from multiprocessing import connection, util

@@ -20,7 +20,6 @@ from trainworthy.units import format_size, listing, plural
 
 FEW_INODES = 100  # a handful of checkpoints
 _NO_RIGHT = (errno.EROFS, errno.EACCES, errno.EPERM)
-_TEMP_VARIABLES = ("TMPDIR", "TEMP", "TMP")
 
 
 @check("machine.artifact", uses="machine.disk")
@@ -134,9 +133,8 @@ def temp(job: Job, context: Context) -> Outcome:
 
 def _temporary_folder(variables: Mapping[str, str]) -> tuple[Path | None, dict[str, str]]:
     """The one that `tempfile` will take, and why it passes over those that come before."""
-    named = [variables.get(name, "") for name in _TEMP_VARIABLES]
     refusals: dict[str, str] = {}
-    for each in filter(os.path.isdir, dict.fromkeys([*named, "/tmp", "/var/tmp", "/usr/tmp", "."])):
+    for each in (*machine.temporary_candidates(variables), os.curdir):
         folder = Path(each).absolute()
         if (error := writing.write_error(folder)) is None:
             return folder, refusals

@@ -106,7 +106,7 @@ def open_files(job: Job) -> Outcome:
 
     Every tensor that a loader worker hands over holds a descriptor, and running out shows as
     "received 0 items of ancdata". Less than the usual 1,024 warns, and so does 1,024 with dozens of
-    workers.
+    loader workers.
     """
     return judge_open_files(*machine.read_limit("NOFILE"), job.loader_workers or 0)
 
