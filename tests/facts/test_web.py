@@ -2,9 +2,13 @@ import shutil
 import socket
 
 import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
 
 from support.servers import Hub, Proxy, Server, cut_short, self_signed, silence, trickle
-from trainworthy.facts.web import Fault, Route, ask, shown
+from trainworthy.facts.routes import Route
+from trainworthy.facts.urls import shown
+from trainworthy.facts.web import Fault, ask
 
 FILES = {"a/b": {"f": b"0123456789"}}
 PATH = "/a/b/resolve/main/f"
@@ -106,3 +110,11 @@ def test_behind_a_proxy_no_name_is_looked_up(secure):
 def test_a_shown_address_has_no_login_key_or_query():
     url = "https://me:p/w@index.test/a1b2c3d4e5f6g7h8/simple/?key=1"
     assert shown(url) == "https://index.test/***/simple"
+
+
+@given(
+    st.text("z@:/?#% ", max_size=8), st.sampled_from(["http://", "https://", ""]), st.text("/a?#")
+)
+def test_no_login_is_shown(password, scheme, path):
+    assume(scheme or "://" not in f":{password}")
+    assert "z" not in shown(f"{scheme}me:{password}@host/{path}")

@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 from urllib.parse import quote
 
-from trainworthy.facts import hub, web
+from trainworthy.facts import hub, routes, urls, web
 from trainworthy.facts.checkpoints import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, MOST_JSON_BYTES
 from trainworthy.facts.tokenizer_files import TOKENIZER_FILES
 from trainworthy.units import KIB, format_size
@@ -36,9 +36,9 @@ class HubFiles:
 
     def __init__(self, repo_id: str, variables: hub.Variables) -> None:
         self.repo_id = repo_id
-        self.endpoint = web.shown(hub.endpoint(variables))
+        self.endpoint = urls.shown(hub.endpoint(variables))
         self._url = f"{hub.endpoint(variables)}/{repo_id}/resolve/main"
-        self._route, self._token = web.Route(variables), hub.token(variables)
+        self._route, self._token = routes.Route(variables), hub.token(variables)
         self._answers: dict[tuple[str, int, int], tuple[bytes, int | None]] = {}
 
     def size(self, name: str) -> int | None:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import ast
-import netrc
-import os
 import re
 import subprocess
 import sys
@@ -18,7 +16,10 @@ from typing import NamedTuple
 from urllib.parse import quote, urljoin, urlsplit
 
 from trainworthy.context import Progress, no_progress
-from trainworthy.facts.web import Answer, Route
+from trainworthy.facts.logins import saved_login
+from trainworthy.facts.routes import Route
+from trainworthy.facts.web import Answer
+from trainworthy.textfile import UnreadableFileError
 
 _SECTIONS = ("global", "install")  # the second beats the first, and variables beat both
 _UV_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL")
@@ -34,6 +35,7 @@ class Installer(NamedTuple):
     has_pip: bool
     indexes: list[Index]  # the main one first; none if pip may use none, or none is known
     route: Route
+    problem: str | None = None  # why the job's pip stops before it asks any index
 
 
 class Ended(NamedTuple):
@@ -87,6 +89,8 @@ def _read_installer(python: Path, variables: Mapping[str, str], progress: Progre
         if "No module named pip" not in listing.errors:
             break
     has_pip = pip == (python, "-m", "pip") and listing.exit_code == 0
+    if pip == (python, "-m", "pip") and (problem := _config_problem(listing)):
+        return Installer(True, [], Route(variables), problem)
     settings = _settings(listing.output, variables)
     of_pip = [Index(*settings["index-url"])] if "index-url" in settings else []
     of_uv = [Index(_unnamed(variables[n]), n) for n in _UV_VARIABLES if variables.get(n)]
@@ -107,13 +111,10 @@ def _read_installer(python: Path, variables: Mapping[str, str], progress: Progre
 def page_url(index: Index, project: str, variables: Mapping[str, str]) -> str:
     """The project's page, with the login that `.netrc` has for it unless the URL has its own."""
     url = f"{index.url.rstrip('/')}/{project}".rstrip("/") + "/"
-    with suppress(OSError, ValueError, netrc.NetrcParseError):
+    with suppress(UnreadableFileError, ValueError):  # pip too goes on without a login
         address = urlsplit(url)
-        file = variables.get("NETRC") or os.path.expanduser("~/.netrc")
-        if "@" not in address.netloc and (
-            entry := netrc.netrc(file).authenticators(address.hostname or "")
-        ):
-            login = f"{quote(entry[0], safe='')}:{quote(entry[2] or '', safe='')}"
+        if "@" not in address.netloc and (saved := saved_login(address.hostname or "", variables)):
+            login = ":".join(quote(each, safe="") for each in saved)
             return address._replace(netloc=f"{login}@{address.netloc}").geturl()
     return url
 
@@ -121,13 +122,16 @@ def page_url(index: Index, project: str, variables: Mapping[str, str]) -> str:
 def wheel_links(page: Answer) -> list[str]:
     """The pure-Python wheels on a project's page, oldest first as indexes list them."""
     text = page.body.decode(errors="replace")
-    links = re.findall(
-        r"""(?:href\s*=|"url"\s*:)\s*["']?([^"'\s>]+-none-any\.whl[^"'\s>]*)""", text
-    )
-    home = urlsplit(page.url)
+    links = re.findall(r"""(?i)(?:href\s*=|"url"\s*:)\s*["']?([^"'\s>]+)""", text)
     # Relative, so that a link to the index's own host keeps the login of the page.
-    own = re.compile(rf"^{home.scheme}://{re.escape(page.host)}(?=/)")
-    return [urljoin(page.url, own.sub("", unescape(link))) for link in links]
+    own = re.compile(rf"^{urlsplit(page.url).scheme}://{re.escape(page.host)}(?=/)")
+    wheels = []
+    for escaped in links:
+        with suppress(ValueError):
+            link = unescape(escaped)
+            if urlsplit(link).path.endswith("-none-any.whl"):
+                wheels.append(urljoin(page.url, own.sub("", link)))
+    return wheels
 
 
 def _pips(python: Path) -> list[tuple[object, ...]]:
@@ -135,6 +139,21 @@ def _pips(python: Path) -> list[tuple[object, ...]]:
     bundled = Path(sysconfig.get_path("stdlib"), "ensurepip", "_bundled").glob("pip-*.whl")
     installed = [(each, "-m", "pip") for each in dict.fromkeys((python, Path(sys.executable)))]
     return [*installed, *((sys.executable, wheel / "pip") for wheel in bundled)]
+
+
+def _config_problem(listing: Ended) -> str | None:
+    """In our words, since pip's quote a line of the file, which may hold a secret."""
+    said = listing.output + listing.errors
+    if listing.exit_code is None:
+        return f"pip has not read its configuration after {LONGEST_RUN_SECONDS} s"
+    if not listing.exit_code or "Configuration file" not in said:
+        return None
+    file = re.search(r"characters in (.+)\.|(?:file:|errors:|reading from) '(.+?)'", said)
+    line = re.search(r"line:? +([0-9]+)", said)
+    cause = f"has a mistake on line {line[1]}" if line else "cannot be loaded"
+    if re.search(r"invalid \S+ characters|\\ufeff|\\x00", said):
+        cause = "has a byte-order mark, or is not UTF-8"
+    return f"pip's configuration{f' in {file[1] or file[2]}' if file else ''} {cause}"
 
 
 def _settings(listing: str, variables: Mapping[str, str]) -> dict[str, tuple[str, str]]:

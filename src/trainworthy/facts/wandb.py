@@ -5,7 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from urllib.parse import urlsplit
+
+from trainworthy.textfile import UnreadableFileError, read_text
+from trainworthy.units import MIB
 
 DEFAULT_ENDPOINT = "https://api.wandb.ai"
 
@@ -14,14 +18,18 @@ def setting(name: str, variables: Mapping[str, str]) -> str:
     """Its variable beats the project's settings file, which beats the user's."""
     import configparser
 
+    from trainworthy.facts.logins import home
+
     if value := variables.get(f"WANDB_{name.upper()}"):
         return value
-    user = variables.get("WANDB_CONFIG_DIR") or os.path.join(_home(variables), ".config", "wandb")
+    user = variables.get("WANDB_CONFIG_DIR") or os.path.join(home(variables), ".config", "wandb")
     project = [os.path.join(variables.get("WANDB_DIR", ""), each) for each in ("wandb", ".wandb")]
-    parser = configparser.ConfigParser(interpolation=None)
-    with suppress(configparser.Error, ValueError):
-        parser.read([os.path.join(folder, "settings") for folder in (user, *project)])
-    return parser.get("default", name, fallback="")
+    for folder in (user, *project):
+        parser = configparser.ConfigParser(interpolation=None, strict=False)
+        with suppress(configparser.Error, UnreadableFileError):
+            parser.read_string(read_text(Path(folder, "settings"), 1 * MIB))
+            value = parser.get("default", name)
+    return value or ""
 
 
 def endpoint(variables: Mapping[str, str]) -> str:
@@ -34,17 +42,14 @@ def is_offline(variables: Mapping[str, str]) -> bool:
 
 
 def api_key(variables: Mapping[str, str]) -> str | None:
-    import netrc
+    """Raises `UnreadableFileError` for a `.netrc` that would have to supply it."""
+    from trainworthy.facts.logins import saved_login
 
     if key := setting("api_key", variables).strip():
         return key
-    named = os.path.expanduser(variables.get("NETRC", ""))
-    for path in [named] if named else [f"{_home(variables)}/{n}" for n in (".netrc", "_netrc")]:
-        with suppress(OSError, ValueError, netrc.NetrcParseError):
-            login = netrc.netrc(path).authenticators(urlsplit(endpoint(variables)).netloc)
-            return (login and login[2]) or None
-    return None
-
-
-def _home(variables: Mapping[str, str]) -> str:
-    return variables.get("HOME") or os.path.expanduser("~")
+    try:
+        host = urlsplit(endpoint(variables)).netloc
+    except ValueError:
+        return None
+    login = saved_login(host, variables)
+    return (login and login[1]) or None

@@ -5,23 +5,18 @@ Import this late: it brings `http.client` and `ssl`.
 
 from __future__ import annotations
 
-import base64
 import http.client
-import ipaddress
-import os
-import re
 import socket
 import ssl
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import cache
-from importlib import import_module
 from typing import Literal, NamedTuple, TypeVar
-from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
-from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
+from urllib.parse import SplitResult, quote, urljoin
 
+from trainworthy.facts import urls
+from trainworthy.facts.routes import Route, proxy_for, tls_context
 from trainworthy.units import MIB, format_size
 
 # "unsupported" says nothing about the network: the probe cannot speak to this kind of proxy.
@@ -30,11 +25,9 @@ Step = Literal[
 ]
 T = TypeVar("T")
 
-CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_DIR")
-_PORTS = {"http": 80, "https": 443}
 _MOST_REDIRECTS = 10
 _MOST_UNWANTED_BYTES = 64 * MIB
-_LIKE_A_KEY = re.compile(r"(?<=/)(?=[\w-]*\d)(?=[\w-]*[A-Za-z])[\w]{16,}(?=/|$)")
+_UNUSABLE = "is not a usable http or https address"
 
 
 class Fault(OSError):
@@ -58,16 +51,6 @@ class Answer(NamedTuple):
     seconds: Mapping[str, float]  # what each step took, over all hops
     proxy: str | None
     size_bytes: int | None = None  # of the whole file, if the server states it
-
-
-class Route(NamedTuple):
-    """How a client gets out: the job's variables, and what its own settings add."""
-
-    variables: Mapping[str, str]
-    proxy: str | None = None
-    ca_file: str | None = None
-    client_certificate: str | None = None
-    trusted_hosts: tuple[str, ...] = ()  # their certificates are not verified
 
 
 def ask(
@@ -94,7 +77,7 @@ def ask(
         fault = visit.explain(error)
     finally:
         visit.hang_up()
-    fault.host, fault.proxy = visit.host or shown(url), visit.proxy
+    fault.host, fault.proxy = visit.host or urls.shown(url), visit.proxy
     fault.is_redirected = visit.is_redirected
     raise fault from None
 
@@ -116,26 +99,6 @@ def within(seconds: float, work: Callable[[], T]) -> T:
     if not results:
         raise errors[0] if errors else TimeoutError(f"no result in {seconds:g} s")
     return results[0]
-
-
-def shown(url: str) -> str:
-    """A URL with no login or query, and no key in its path, where some indexes put theirs."""
-    scheme, separator, rest = url.partition("://") if "://" in url else ("", "", url)
-    place = re.split(r"[?#]", rest.rpartition("@")[2])[0]
-    return scheme + separator + _LIKE_A_KEY.sub("***", place).rstrip("/")
-
-
-def proxy_for(address: SplitResult, route: Route) -> tuple[str, str] | None:
-    """What names the proxy for this address, and the proxy's URL."""
-    if route.proxy:
-        return "the proxy setting", route.proxy
-    variables = route.variables
-    exempt = variables.get("no_proxy") or variables.get("NO_PROXY") or ""
-    if proxy_bypass_environment(_host(address), {"no": exempt}) or _is_in_networks(address, exempt):
-        return None
-    names = (f"{address.scheme}_proxy", "all_proxy")
-    spellings = (spelling for name in names for spelling in (name, name.upper()))
-    return next(((name, variables[name]) for name in spellings if variables.get(name)), None)
 
 
 class _Visit:
@@ -162,12 +125,17 @@ class _Visit:
 
     def follow(self, url: str, token: str | None) -> Answer:
         home = _parsed(url)
-        authorization = _basic(home) or (token and f"Bearer {quote(token, safe='=+/:')}")
+        authorization = urls.basic_login(home) or (token and f"Bearer {quote(token, safe='=+/:')}")
         headers: dict[str, str] = {}
         for _ in range(_MOST_REDIRECTS):
             address = _parsed(url)
-            self.host, self.is_redirected = _host(address), _origin(address) != _origin(home)
-            response = self._get(address, _basic(address) if self.is_redirected else authorization)
+            self.host, self.is_redirected = (
+                urls.host(address),
+                urls.origin(address) != urls.origin(home),
+            )
+            response = self._get(
+                address, urls.basic_login(address) if self.is_redirected else authorization
+            )
             headers |= {name.lower(): value for name, value in response.getheaders()}
             if response.status in (301, 302, 303, 307, 308) and response.getheader("Location"):
                 url = urljoin(url, headers["location"])
@@ -191,7 +159,7 @@ class _Visit:
             return Fault("transfer", f"breaks off with no HTTP answer ({cause})")
         got = format_size(len(self._body))
         words = {
-            "address": "is not a usable http or https address",
+            "address": _UNUSABLE,
             "DNS": f"is not found by DNS ({cause})",
             "proxy": f"cannot be reached, because the proxy fails ({cause})",
             "connect": f"takes no connection ({cause})",
@@ -221,12 +189,14 @@ class _Visit:
         target += f"?{address.query}" if address.query else ""
         proxy = self._choose_proxy(address)
         self._socket = self._connect(proxy or address)
-        login = {"Proxy-Authorization": basic} if proxy and (basic := _basic(proxy)) else {}
+        login = (
+            {"Proxy-Authorization": basic} if proxy and (basic := urls.basic_login(proxy)) else {}
+        )
         if address.scheme == "https":
             if proxy:
                 self._tunnel(address, login)
             self._begin("TLS")
-            trust = _trust(address, self._route)
+            trust = tls_context(address, self._route)
             self._socket = trust.wrap_socket(self._socket, server_hostname=address.hostname)
         elif proxy:
             target, headers = f"http://{self.host}{target}", headers | login
@@ -243,20 +213,17 @@ class _Visit:
         if not (chosen := proxy_for(address, self._route)):
             return None
         name, url = chosen
-        self.proxy = f"{shown(url)} ({name})"
+        self.proxy = f"{urls.shown(url)} ({name})"
         if url.startswith(("socks", "https://")):
             raise Fault("unsupported", "lies behind a SOCKS or TLS proxy")
-        try:
-            return _parsed(url if "://" in url else f"http://{url}")
-        except Fault:
-            raise Fault(
-                "proxy", "cannot be reached, because the proxy's address is malformed"
-            ) from None
+        if proxy := urls.parse(url if "://" in url else f"http://{url}"):
+            return proxy
+        raise Fault("proxy", "cannot be reached, because the proxy's address is malformed")
 
     def _connect(self, address: SplitResult) -> socket.socket:
         """Behind a proxy only the proxy's name is looked up, as every client does it."""
         self._begin("proxy" if self.proxy else "DNS")
-        found = socket.getaddrinfo(*_origin(address)[1:], type=socket.SOCK_STREAM)
+        found = socket.getaddrinfo(*urls.origin(address)[1:], type=socket.SOCK_STREAM)
         self._begin("proxy" if self.proxy else "connect")
         # A short turn for all but the last: a dead IPv6 route must not use up the time.
         for *_, place in found[:-1][:3]:
@@ -273,7 +240,7 @@ class _Visit:
         target = self.host if address.port else f"{self.host}:443"
         status = self._send("CONNECT", target, {"Host": target, **login}).status
         if status != 200:
-            raise Fault("proxy", f"is refused by the proxy with HTTP {_named(status)}", status)
+            raise _proxy_refusal(status)
 
     def _send(
         self, method: str, target: str, headers: dict[str, str], body: str = ""
@@ -310,10 +277,14 @@ def _stated_size(response: http.client.HTTPResponse) -> int | None:
 
 def _refusal(status: int, headers: Mapping[str, str]) -> Fault:
     if status == 407:
-        return Fault("proxy", f"is refused by the proxy with HTTP {_named(status)}", status)
+        return _proxy_refusal(status)
     fault = Fault("status", f"answers HTTP {_named(status)}", status)
     fault.headers = headers
     return fault
+
+
+def _proxy_refusal(status: int) -> Fault:
+    return Fault("proxy", f"is refused by the proxy with HTTP {_named(status)}", status)
 
 
 def _named(status: int) -> str:
@@ -321,55 +292,6 @@ def _named(status: int) -> str:
 
 
 def _parsed(url: str) -> SplitResult:
-    with suppress(ValueError):
-        address = urlsplit(url.strip())
-        if address.scheme in _PORTS and address.hostname and address.port != 0:
-            return address
-    raise Fault("address", "is not a usable http or https address")
-
-
-def _origin(address: SplitResult) -> tuple[str, str | None, int]:
-    return address.scheme, address.hostname, address.port or _PORTS[address.scheme]
-
-
-def _host(address: SplitResult) -> str:
-    return address.netloc.rpartition("@")[2]
-
-
-def _basic(address: SplitResult) -> str | None:
-    if not address.username and not address.password:
-        return None
-    login = unquote(f"{address.username}:{address.password or ''}")
-    return f"Basic {base64.b64encode(login.encode(errors='replace')).decode()}"
-
-
-def _is_in_networks(address: SplitResult, networks: str) -> bool:
-    for entry in networks.split(","):
-        with suppress(ValueError):
-            network = ipaddress.ip_network(entry.strip(), strict=False)
-            if ipaddress.ip_address(address.hostname or "") in network:
-                return True
-    return False
-
-
-def _trust(address: SplitResult, route: Route) -> ssl.SSLContext:
-    places = (route.ca_file, *map(route.variables.get, CA_VARIABLES))
-    is_trusted = bool({address.hostname, _host(address)} & set(route.trusted_hosts))
-    return _context(frozenset(filter(None, places)), route.client_certificate, is_trusted)
-
-
-@cache
-def _context(places: Iterable[str], certificate: str | None, is_trusted: bool) -> ssl.SSLContext:
-    """It trusts what any of the job's clients would; those that trust less say so themselves."""
-    context = ssl.create_default_context()
-    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
-    with suppress(ImportError):
-        places = (*places, import_module("certifi").where())
-    for place in places:
-        with suppress(OSError):
-            context.load_verify_locations(*((None, place) if os.path.isdir(place) else (place,)))
-    if certificate:
-        context.load_cert_chain(certificate, password="")
-    if is_trusted:
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    return context
+    if address := urls.parse(url):
+        return address
+    raise Fault("address", _UNUSABLE)

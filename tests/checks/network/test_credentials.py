@@ -3,6 +3,8 @@ import json
 from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from support.running import run_cli
 from support.servers import Server
@@ -63,6 +65,50 @@ def test_saved_logins(name, text, expected):
     Path(name).parent.mkdir(parents=True, exist_ok=True)
     Path(name).write_text(text)
     assert statuses(Launch(pushes=True, wandb="yes")) == expected
+
+
+NETRC = "machine api.wandb.ai\n\tlogin user\n\tpassword zq-saved\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (NETRC.replace("\n", "\r\n").encode(), None),
+        (f"# mine\n\n{NETRC}".strip().encode(), None),
+        (NETRC.encode("utf-8-sig"), "has a byte-order mark"),
+        (NETRC.encode("utf-16"), "is UTF-16"),
+        (NETRC.encode("utf-16-le"), "is UTF-16"),
+        (NETRC.replace("password", "password my").encode(), "has a mistake near line"),
+        (NETRC.encode() + b"\n" * 2**20, "is over the limit of 1 MiB"),
+    ],
+    ids=["crlf", "comment", "bom", "utf-16", "utf-16-bare", "mistake", "huge"],
+)
+def test_a_netrc_that_wandb_cannot_read_is_named(content, cause):
+    Path(".netrc").write_bytes(content)
+    context = Context(variables={"HOME": str(Path.cwd())})
+    (outcome,) = present(Job(launch=Launch(wandb="yes")), context)
+    assert outcome.status == ("fail" if cause else "pass")
+    assert (cause or "") in outcome.summary
+    assert "zq-" not in outcome.summary
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_wandbs_settings_as_windows_saves_them(encoding):
+    Path("wandb").mkdir()
+    Path("wandb/settings").write_bytes("[default]\r\nmode = offline".encode(encoding))
+    assert statuses(Launch(wandb="yes")) == ["pass"]
+
+
+WORDS = st.sampled_from([b"machine ", b"macdef ", b"[default]\n", b"mode=", b"\n", b'"', b" "])
+
+
+@settings(max_examples=50)
+@given(st.lists(WORDS | st.binary(max_size=4), max_size=8).map(b"".join))
+def test_any_bytes_in_the_saved_files_are_no_key(content):
+    Path("wandb").mkdir(exist_ok=True)
+    for name in (".netrc", "wandb/settings"):
+        Path(name).write_bytes(content)
+    assert statuses(Launch(wandb="yes")) == ["fail"]
 
 
 @pytest.mark.parametrize(

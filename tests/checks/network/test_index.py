@@ -32,7 +32,10 @@ def test_pips_configuration_and_netrc_are_honoured(net):
         indexes = read_installer(Path(sys.executable), environment(net.variables)).indexes
         assert [index.url for index in indexes] == [f"{net.index.url}/simple", extra.url]
         assert [each.status for each in net.run("network.index")] == ["pass", "pass"]
-    assert net.index.requests[0][1]["Authorization"] == "Basic bWU6cHc="
+        assert net.index.requests[0][1]["Authorization"] == "Basic bWU6cHc="
+        Path("netrc").write_text("machine 127.0.0.1 login me password pw\n", "utf-16")
+        net.index.faults["."] = 401
+        assert "netrc has a byte-order mark" in net.run("network.index")[0].fix
 
 
 def test_with_no_setting_the_index_is_pips_default():
@@ -58,3 +61,19 @@ def test_with_no_pip_the_wheel_comes_from_uvs_index_and_must_import(net, bare):
     net.index.source = "damaged on the way"
     (outcome,) = net.run("network.install", python=bare.python)
     assert "does not import: SyntaxError" in outcome.summary
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("[global]\n".encode("utf-8-sig"), "has a byte-order mark"),
+        (b"[global]\nzq-secret\n", "has a mistake on line 2"),
+    ],
+)
+def test_a_configuration_that_stops_pip_is_named(net, content, cause):
+    Path("pip.conf").write_bytes(content)
+    net.variables["PIP_CONFIG_FILE"] = Path("pip.conf").resolve()
+    (outcome,) = net.run("network.index")
+    assert outcome.status == "warn"
+    assert f"pip.conf {cause}" in outcome.summary
+    assert "zq-" not in outcome.summary

@@ -13,6 +13,7 @@ from trainworthy.facts import hub, wandb
 from trainworthy.job import Job
 from trainworthy.outcome import Outcome, failed, passed, skipped, warned
 from trainworthy.registry import check
+from trainworthy.textfile import UnreadableFileError
 from trainworthy.units import listing
 
 if TYPE_CHECKING:
@@ -85,14 +86,16 @@ def _hub_presence(job: Job, variables: Mapping[str, str]) -> Outcome:
 def _wandb_presence(job: Job, variables: Mapping[str, str]) -> Outcome:
     if wandb.is_offline(variables):
         return passed("it is offline or off, and needs no key", headline="wandb offline")
-    if wandb.api_key(variables):
-        return passed("it has an API key", headline="wandb key", has_secret=True)
+    try:
+        if wandb.api_key(variables):
+            return passed("it has an API key", headline="wandb key", has_secret=True)
+        cause, fix = "", _WANDB_FIX
+    except UnreadableFileError as error:
+        cause, fix = f" ({error})", f"mend that file; or {_WANDB_FIX}"
     if variables.get("WANDB_IDENTITY_TOKEN_FILE") or variables.get("WANDB_ANONYMOUS") == "must":
         return passed("it logs in without an API key", headline="wandb login")
-    summary = (
-        f"The job logs to {WANDB} (wandb) and has no API key, so it will crash or wait at a prompt."
-    )
-    return _absence(job, "WANDB_API_KEY", summary, _WANDB_FIX)
+    found = f"The job logs to {WANDB} (wandb) and has no API key{cause}"
+    return _absence(job, "WANDB_API_KEY", f"{found}, so it will crash or wait at a prompt.", fix)
 
 
 def _absence(job: Job, variable: str, summary: str, fix: str) -> Outcome:
@@ -149,11 +152,11 @@ def _ask_wandb(job: Job, context: Context) -> Outcome:
 def _ask(
     job: Job, variables: Mapping[str, str], site: faults.Endpoint, url: str, **more: Any
 ) -> dict[str, Any] | Outcome:
-    from trainworthy.facts import web
+    from trainworthy.facts import routes, urls, web
 
-    site = site._replace(url=web.shown(site.url), unneeded="The job's login was not tried.")
+    site = site._replace(url=urls.shown(site.url), unneeded="The job's login was not tried.")
     try:
-        answer = web.ask(url, web.Route(variables), seconds=faults.request_seconds(job), **more)
+        answer = web.ask(url, routes.Route(variables), seconds=faults.request_seconds(job), **more)
         content = json.loads(answer.body)
     except web.Fault as fault:
         return _judge_fault(fault, site, variables)

@@ -51,8 +51,8 @@ def unreachable(context: Context, check_id: str) -> Outcome | None:
 
 def timings(answer: Answer) -> dict[str, Any]:
     seconds = answer.seconds
-    steps = {"dns": "DNS", "connect": "connect", "tls": "TLS", "transfer": "transfer"}
-    found = {f"{name}_seconds": seconds.get(step) for name, step in steps.items()}
+    steps = ("DNS", "connect", "TLS", "transfer")
+    found = {f"{step.lower()}_seconds": seconds.get(step) for step in steps}
     return {**found, "latency_seconds": seconds["silence"]}
 
 

@@ -27,7 +27,7 @@ class Hub:
     """The job's endpoint, asked with the job's token."""
 
     def __init__(self, job: Job, context: Context) -> None:
-        from trainworthy.facts.web import shown
+        from trainworthy.facts.urls import shown
 
         self._job, self._context, self.variables = job, context, context.variables
         self.models = uncached([*job.model, *filter(None, [job.tokenizer])], self.variables)
@@ -42,13 +42,13 @@ class Hub:
         )
 
     def ask(self, path: str, with_token: bool = True, **more: Any) -> Answer | Fault:
-        from trainworthy.facts import web
+        from trainworthy.facts import routes, web
 
         self._context.progress(f"asking {self.endpoint.url} for {path}")
         try:
             return web.ask(
                 f"{hub.endpoint(self.variables)}/{path}",
-                web.Route(self.variables),
+                routes.Route(self.variables),
                 token=hub.token(self.variables) if with_token else None,
                 seconds=faults.request_seconds(self._job),
                 **more,

@@ -9,13 +9,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from trainworthy import fixes
 from trainworthy.checks.network import faults
 from trainworthy.checks.network.faults import Endpoint, judge_fault, unreachable, without_network
 from trainworthy.context import Context
-from trainworthy.fixes import command
 from trainworthy.job import Job
 from trainworthy.outcome import Outcome, passed, skipped, warned
 from trainworthy.registry import check
+from trainworthy.textfile import UnreadableFileError
 
 if TYPE_CHECKING:
     from trainworthy.facts.package_index import Index, Installer
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 TEST_PACKAGE = "six"  # one small pure-Python file, on every mirror
 _PIP_FLAGS = ("--no-deps", "--only-binary", ":all:", "--no-cache-dir")
 _UNNEEDED = "Installing a package will fail."
+_NO_WHEEL = f"sends a page with no wheel of {TEST_PACKAGE} on it"
 # Imports whatever the wheel holds, with nothing but the standard library beside it.
 _IMPORT_ALL = """
 import importlib, pkgutil, sys
@@ -45,7 +47,10 @@ def reach_index(job: Job, context: Context) -> Iterator[Outcome]:
     from trainworthy.facts.package_index import read_installer
 
     installer = read_installer(job.python, context.variables, context.progress)
-    if not installer.indexes:
+    if installer.problem:
+        fix = "correct that file, and save it as UTF-8 with no byte-order mark"
+        yield warned(f"{installer.problem}. {_UNNEEDED}", fix=fix, step="client")
+    elif not installer.indexes:
         yield skipped("pip is set to use no index, or there is no pip to ask", applies=False)
     for index in installer.indexes:
         yield _judge_index(index, installer, job, context)
@@ -68,11 +73,11 @@ def _judge_index(index: Index, installer: Installer, job: Job, context: Context)
             if is_main:  # a small index has a front page; a wrong address has none
                 _ask(index, "", installer, job, context)
             return passed(lacking, subject=endpoint.url, has_test_package=False)
+        if is_main and not wheel_links(page):
+            raise Fault("status", _NO_WHEEL)
     except Fault as fault:
+        endpoint = endpoint._replace(login_fix=_netrc_fix(context.variables) or endpoint.login_fix)
         return judge_fault(fault, endpoint, context.variables, endpoint.url)
-    if is_main and not wheel_links(page):
-        fault_of_page = Fault("status", f"sends a page with no wheel of {TEST_PACKAGE} on it")
-        return judge_fault(fault_of_page, endpoint, context.variables, endpoint.url)
     return passed(
         f"{endpoint.url} answers in {faults.latency(page)}",
         subject=endpoint.url,
@@ -80,6 +85,16 @@ def _judge_index(index: Index, installer: Installer, job: Job, context: Context)
         source=index.source,
         **faults.timings(page),
     )
+
+
+def _netrc_fix(variables: Mapping[str, str]) -> str | None:
+    from trainworthy.facts.logins import saved_login
+
+    try:
+        saved_login("", variables)
+    except UnreadableFileError as error:
+        return f"mend the file that pip passes over without a word: {error}"
+    return None
 
 
 @check("network.install", where="tool", uses="network.index", skip_if=without_network)
@@ -128,12 +143,12 @@ def _fix_for(problem: str, job: Job) -> str:
         return faults.CA_FIX
     if "SOCKS" in problem:
         return "copy a wheel of PySocks here and install it, or use an HTTP proxy"
-    again = command(job.python, "-m", "pip", "install", "-v", "--dry-run", "-I", TEST_PACKAGE)
+    again = fixes.command(job.python, "-m", "pip", "install", "-v", "--dry-run", "-I", TEST_PACKAGE)
     return f"have the firewall let the index's files through; for the whole error: {again}"
 
 
 def _endpoint(index: Index) -> Endpoint:
-    from trainworthy.facts.web import shown
+    from trainworthy.facts.urls import shown
 
     setting = "PIP_INDEX_URL" if index.source == "pip's default" else index.source
     login_fix = f"put a valid login for it in ~/.netrc, or in the address in {setting}"
@@ -155,7 +170,7 @@ def _wheel(index: Index, installer: Installer, job: Job, context: Context) -> by
 
     page = _ask(index, TEST_PACKAGE, installer, job, context)
     if not (links := wheel_links(page)):
-        raise Fault("status", f"sends a page with no wheel of {TEST_PACKAGE} on it")
+        raise Fault("status", _NO_WHEEL)
     context.progress(f"downloading {TEST_PACKAGE}")
     try:
         return ask(links[-1], installer.route, seconds=faults.request_seconds(job)).body
@@ -193,7 +208,7 @@ def _run(
 
 
 def _gist(complaint: str, exit_code: int) -> str:
-    from trainworthy.facts.web import shown
+    from trainworthy.facts.urls import shown
 
     lines = [line.strip() for line in complaint.splitlines() if line.strip()]
     # pip's newer errors are a bare name, and then a sentence after a cross.
