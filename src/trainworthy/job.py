@@ -35,7 +35,9 @@ class Launch(NamedTuple):
     unread: Sequence[str] = ()  # what it names and could not be read, for the verdict's notes
     missing: Sequence[Sequence[str]] = ()  # where each is named, its kind and its name
     is_trainer: bool = False  # it is known to use transformers' Trainer
-    resume: str | None = None
+    master_port: int | None = None  # which the launcher will listen on, on this node
+    lora_targets: Sequence[str] = ()  # as peft's `target_modules`; a lone one may be a pattern
+    resume: str | None = None  # a Trainer's folder, or a plain loop's file or folder
     resumes_newest: str | None = None  # of the output folder: "always" or "if any"
     pushes: bool = False
     hub_model_id: str | None = None
