@@ -55,7 +55,7 @@ class RowFile:
         self.bytes_read = 0  # of the file as it is stored
         self._file: IO[bytes] | None = None
         self._is_plain_lines = False
-        self._codec_errors: tuple[type[Exception], ...] = (zlib.error,)
+        self._codec_error: type[Exception] = OSError
 
     @property
     def unit(self) -> str:
@@ -81,7 +81,7 @@ class RowFile:
         except (EOFError, UnicodeError) as error:
             fault = "is cut short" if isinstance(error, EOFError) else "is cut short or not text"
             yield 0, Unreadable(fault + f" after line {number:,}" * (number > 0), is_last=True)
-        except (OSError, *self._codec_errors) as error:
+        except (OSError, zlib.error, self._codec_error) as error:
             cause = getattr(error, "strerror", None) or describe_error(error, 120)
             yield 0, Unreadable(f"cannot be read: {cause}", is_last=True)
 
@@ -125,7 +125,7 @@ class RowFile:
         except ImportError:
             raise Unsupported(f"needs {codec}, which this Python was built without") from None
         if codec == "lzma":
-            self._codec_errors = (module.LZMAError,)
+            self._codec_error = module.LZMAError
         stream: IO[bytes] = module.open(file)
         return stream
 
