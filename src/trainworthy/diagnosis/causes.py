@@ -110,7 +110,8 @@ def read_setup(
 
 
 def describe(failure: Failure, limit: int = 300) -> str:
-    words = " ".join(failure.message.split())
+    # transformers goes on to advise an upgrade of itself, which would contradict the fix.
+    words = " ".join(failure.message.partition("\nTry: ")[0].split())
     if len(words) > limit:  # whole words only: half of a secret would not be recognised as one
         words = words[:limit].rpartition(" ")[0] + " ..."
     return f"{failure.kind}: {words}" if words else failure.kind
@@ -279,9 +280,7 @@ def _refuses_version(failure: Failure, package: str, setup: Setup) -> Cause | No
     """transformers and JAX check the versions of what they require as they are imported."""
     if not re.search(_REFUSED_VERSION, failure.message):
         return None
-    # The rest of transformers' message advises an upgrade of itself, which seldom helps.
-    said = failure._replace(message=failure.message.partition("\nTry:")[0].rstrip("."))
-    words = f"{setup.label(package)} refuses the version of another package ({describe(said)})"
+    words = f"{setup.label(package)} refuses the version of another package ({describe(failure)})"
     return Cause("version", words, setup.restore(package))
 
 

@@ -47,11 +47,8 @@ FRAMEWORK_OF = {
     **dict.fromkeys(("jax", "jaxlib", "flax", "optax", "equinox", "haiku"), "jax"),
 }
 
-_ATTENTION_MODULES = {
-    **dict.fromkeys(("flash_attention_2", "fa2", "flash_attn", "flash_attn_2"), "flash_attn"),
-    **dict.fromkeys(("flash_attention_3", "fa3"), "flash_attn_interface"),
-    "xformers": "xformers",
-}
+FLASH_MODULES = {"flash_attention_2": "flash_attn", "flash_attention_3": "flash_attn_interface"}
+_ATTENTION_MODULES = {**FLASH_MODULES, "xformers": "xformers"}
 
 
 def modules_of_options(job: Job) -> dict[str, str]:
@@ -63,8 +60,11 @@ def modules_of_options(job: Job) -> dict[str, str]:
         modules["bitsandbytes"] = f"--quantize {job.quantize}"
     if job.optimizer == "adamw-8bit":
         modules["bitsandbytes"] = "--optimizer adamw-8bit"
-    if module := _ATTENTION_MODULES.get((job.attention or "").lower().replace("-", "_")):
-        modules[module] = f"--attention {job.attention}"
+    if job.attention:
+        from trainworthy.numerics.arithmetic import back_end_name
+
+        if module := _ATTENTION_MODULES.get(back_end_name(job.attention)):
+            modules[module] = f"--attention {job.attention}"
     return modules
 
 

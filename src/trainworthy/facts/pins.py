@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Literal, NamedTuple
 from urllib.parse import unquote
 
@@ -54,6 +54,15 @@ def version_fault(specifier: SpecifierSet, found: Distribution | None) -> Fault 
         return None if specifier.contains(Version(found.version), prereleases=True) else "version"
     except InvalidVersion:
         return "odd-version"
+
+
+def common_range(requirements: Iterable[Requirement]) -> str:
+    """All their clauses, less the bounds that a tighter one implies."""
+    clauses = {clause for each in requirements for clause in each.specifier}
+    for operator, tightest in ((">=", max), (">", max), ("<", min), ("<=", min)):
+        if bounds := {each for each in clauses if each.operator == operator}:
+            clauses -= bounds - {tightest(bounds, key=lambda each: Version(each.version))}
+    return ",".join(sorted(map(str, clauses)))
 
 
 def demands(

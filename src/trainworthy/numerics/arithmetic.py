@@ -249,6 +249,14 @@ def judge_dtype(evidence: Evidence) -> Outcome:
     return _conclude(evidence, problems, healthy, **data)
 
 
+RULES = {
+    "matmul": judge_matmul,
+    "accumulation": judge_accumulation,
+    "attention": judge_attention,
+    "dtype": judge_dtype,
+}
+
+
 def _emulation(
     evidence: Evidence, dtype: str, is_native: bool, slowdown: float | None
 ) -> Iterable[_Problem]:

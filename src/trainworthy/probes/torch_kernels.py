@@ -13,12 +13,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from trainworthy.errors import describe_error
+from trainworthy.facts.ecosystem import FLASH_MODULES
 from trainworthy.facts.frameworks import describe_cpu
 from trainworthy.probes.arithmetic import PRODUCTION, SMALL, DeclinedError
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _ACCELERATORS = ("cuda", "xpu", "mps")
-_FLASH_PACKAGES = {"flash_attention_2": "flash_attn", "flash_attention_3": "flash_attn_interface"}
 
 
 def describe_build() -> dict[str, Any]:
@@ -162,15 +162,15 @@ class Kernels:
             raise DeclinedError("it has no kernel for CPUs")
         if self.kind == "mps" and back_end in ("flash", "efficient", "cudnn"):
             raise DeclinedError("it has no kernel for Apple GPUs")
-        if self.kind != "cuda" and back_end in _FLASH_PACKAGES:
+        if self.kind != "cuda" and back_end in FLASH_MODULES:
             raise DeclinedError("it runs only on CUDA and ROCm GPUs")
         *inputs, upstream = self._put(dtype, *arrays)
 
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             if back_end == "eager":
                 return _eager(q, k, v, causal)
-            if back_end in _FLASH_PACKAGES:
-                return _flash_package(_FLASH_PACKAGES[back_end], q, k, v, causal)
+            if back_end in FLASH_MODULES:
+                return _flash_package(FLASH_MODULES[back_end], q, k, v, causal)
             return _sdpa(back_end, q, k, v, causal)
 
         with warnings.catch_warnings():

@@ -20,7 +20,7 @@ def install(environment, name, version, *requires, files=(), source=""):
 
 def test_a_conflict_fails_only_if_the_import_does(bare):
     install(bare, "trainer", "5.0", "hub-client>=1.2", "extra-only; extra == 'all'", "not valid!")
-    install(bare, "loader", "1.0", "hub-client<3")
+    install(bare, "loader", "1.0", "hub-client<3,>=0.5,<10")
     install(bare, "hub-client", "0.9")
     Path("train.py").write_text("import trainer, loader")
     statuses, (found,) = check(bare, "--script", "train.py")

@@ -70,7 +70,7 @@ def judge_readings(name: str, rule: str, job: Job, context: Context) -> Iterator
             job.attention,
             in_doubt=is_bystander(name, job),
         )
-        outcome: Outcome = getattr(arithmetic, f"judge_{rule}")(evidence)
+        outcome = arithmetic.RULES[rule](evidence)
         if "headline" not in found.data:  # the first device speaks for the group's line
             outcome.data.pop("headline", None)
         return outcome

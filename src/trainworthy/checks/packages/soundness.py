@@ -18,7 +18,7 @@ from trainworthy.facts import distributions
 from trainworthy.facts.distributions import Distribution, normalise
 from trainworthy.job import Job
 from trainworthy.outcome import Outcome, blocked, failed, passed, skipped, warned
-from trainworthy.registry import check
+from trainworthy.registry import FRAMEWORKS, check
 from trainworthy.units import listing, plural
 
 if TYPE_CHECKING:
@@ -165,6 +165,8 @@ def _is_caused_by(name: str, alike: Sequence[Conflict], finding: Outcome) -> boo
 def _judge_conflict(
     name: str, alike: Sequence[Conflict], broken: Sequence[Outcome], survey: Survey
 ) -> Outcome:
+    from trainworthy.facts.pins import common_range
+
     found = alike[0].found
     demands = dict.fromkeys(
         f"{each.needer.name} {each.needer.version} requires {each.wanted}" for each in alike
@@ -177,9 +179,8 @@ def _judge_conflict(
     else:
         summary += "; the job may fail when it reaches the code that depends on that."
     # One range that satisfies every package in use, not only those that complain now.
-    ranges = {str(part) for each in survey.used.demands[name] for part in each.specifier}
-    fix = survey.install(name + ",".join(sorted(ranges)))
-    if name in ("torch", "jax") and found:  # let the add-on follow the framework
+    fix = survey.install(name + common_range(survey.used.demands[name]))
+    if name in FRAMEWORKS and found:  # let the add-on follow the framework
         needers = dict.fromkeys(each.needer.name for each in alike)
         fix = survey.install("--upgrade", *needers, f"{name}=={found.version}")
     return (failed if broken else warned)(
