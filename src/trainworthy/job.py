@@ -37,6 +37,7 @@ class Launch(NamedTuple):
     is_trainer: bool = False  # it is known to use transformers' Trainer
     master_port: int | None = None  # which the launcher will listen on, on this node
     lora_targets: Sequence[str] = ()  # as peft's `target_modules`; a lone one may be a pattern
+    eval_data: Sequence[str] = ()  # files of rows that it evaluates on
     resume: str | None = None  # a Trainer's folder, or a plain loop's file or folder
     resumes_newest: str | None = None  # of the output folder: "always" or "if any"
     pushes: bool = False
