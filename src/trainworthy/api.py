@@ -42,12 +42,9 @@ def preflight(
     """
     live = _live_objects(trainer, tokenize, texts)
     implied = {} if trainer is None else parse_keywords(trainer_options(trainer))
-    named, ours = parse_keywords(options), Path(sys.executable)
-    job = replace(
-        gather_job(config_options(), implied, named, default_python=ours),
-        live_keywords=tuple(live),
-        implied_options=tuple(name for name in implied if name not in named),
-    )
+    given, ours = parse_keywords(options), Path(sys.executable)
+    job = gather_job(config_options(), given, implied=implied, default_python=ours)
+    job = replace(job, live_keywords=tuple(live))
     if trainer is not None:
         live["memo"] = {}  # what the Trainer's checks share
     path = []

@@ -6,9 +6,11 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from trainworthy import values
+
+Origin = Literal["config", "launch", "implied"]  # implied: by a live Trainer, or a default of one
 
 
 class Option(NamedTuple):
@@ -309,9 +311,10 @@ class Job:
     launch: Launch = field(default=Launch(), repr=False, hash=False)
     # The one check that `trainworthy fit` or `trial` is there to run.
     purpose: str | None = field(default=None, repr=False)
-    # Of `preflight()`: the keywords that hold live objects, and the options that a Trainer gave.
+    # The keywords of `preflight()` that hold live objects.
     live_keywords: tuple[str, ...] = field(default=(), repr=False)
-    implied_options: tuple[str, ...] = field(default=(), repr=False)
+    # Where each option came from that was not typed as a flag or a keyword.
+    origins: Mapping[str, Origin] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def compute_dtype(self) -> str | None:
@@ -339,6 +342,13 @@ class Job:
 OPTIONS: dict[str, Option] = {
     each.name: each.metadata["option"] for each in fields(Job) if each.metadata
 }
+
+
+# Those that decide what is trained and how, unlike where it is written or what is checked.
+TRAINING_OPTIONS = (
+    *("framework", "device", "gpus", "nodes", "model", "tokenizer", "data"),
+    *(name for name, option in OPTIONS.items() if option.section == _STEP),
+)
 
 
 def flag_of(name: str) -> str:

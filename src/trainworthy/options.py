@@ -64,27 +64,38 @@ def config_options(path: Path | None = None) -> Options:
 
 def gather_job(
     configured: Options,
-    *given: Options,
+    given: Options,
+    *,
+    implied: Options | None = None,
     command: Sequence[str] = (),
     default_python: Path | None = None,
 ) -> Job:
-    """What is given beats a launch command or a `--from` file, which beat the config file."""
-    named = {name: value for layer in given for name, value in layer.items()}
+    """What is given beats a launch command or a `--from` file, which beat the config file.
+
+    What a live Trainer has `implied` comes just below what is given.
+    """
+    implied = implied or {}
+    named = implied | given
     if named.get("processes") and not named.get("cluster", configured.get("cluster")):
         raise UsageError("--processes starts the ranks of a launch to check them: add --cluster")
     if command:  # it stands for the whole job, and so does the config's file
         configured = {name: value for name, value in configured.items() if name != "from_file"}
     file = named.get("from_file") or configured.get("from_file")
-    if not command and not file:
-        return make_job(configured, *given, default_python=default_python)
-    from trainworthy.launch import read_launch
+    assumed: Options = {}
+    read: Options = {}
+    if command or file:
+        from trainworthy.launch import read_launch
 
-    if file:
-        _require_file("from_file", file)
-    beaten = {*named, *(_ENTRY_POINTS if named.keys() & _ENTRY_POINTS else ())}
-    found = read_launch(command, file and str(file), beaten, configured)
-    read = {**found.options, "variables": found.variables, "launch": found.launch}
-    return make_job(found.assumed, configured, read, *given, default_python=default_python)
+        if file:
+            _require_file("from_file", file)
+        beaten = {*named, *(_ENTRY_POINTS if named.keys() & _ENTRY_POINTS else ())}
+        found = read_launch(command, file and str(file), beaten, configured)
+        assumed = found.assumed
+        read = {**found.options, "variables": found.variables, "launch": found.launch}
+    layers = [(assumed, "implied"), (configured, "config"), (read, "launch"), (implied, "implied")]
+    origins = {name: origin for layer, origin in layers for name in layer if name not in given}
+    options = [*(layer for layer, _ in layers), given, {"origins": origins}]
+    return make_job(*options, default_python=default_python)
 
 
 def make_job(*layers: Options, default_python: Path | None = None) -> Job:

@@ -3,9 +3,11 @@ from pathlib import Path
 
 import pytest
 
-from support.reports import sample_content
+from support.reports import sample_content, sample_report
 from support.running import run_cli
 from trainworthy.cli.main import main
+from trainworthy.facts.variables import describe_variables
+from trainworthy.render.difference import compare
 
 GIB = 2**30
 T4 = {"name": "Tesla T4", "capability": [7, 5], "memory_total_bytes": 15 * GIB, "driver": "550.54"}
@@ -45,7 +47,7 @@ def diff(capsys):
         ("fingerprint", "aa", "bb", 1, "fingerprint aa -> bb"),
         ("facts/machine/host", "one", "two", 0, "b.json (two,"),
         ("facts/variables", {"HF_TOKEN": None}, {}, 0, "set -> unset HF_TOKEN"),
-        ("job/batch_size", 8, 16, 0, "--batch-size 8 -> 16"),
+        ("job/batch_size", 8, 16, 1, "--batch-size 8 -> 16"),
         ("results/0/data/tokens_per_second", 9000, 3000, 0, "9,000 tokens/s -> 3,000 tokens/s"),
     ],
 )
@@ -82,3 +84,28 @@ def test_two_real_runs_differ_only_once_a_package_does(bare, capsys):
     bare.install("newcomer", "1.0")
     assert main(["diff", "a.json", run("c.json")]) == 1
     assert "newcomer" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "matters"),
+    [
+        ({"batch_size": 4}, {"batch_size": 8}, True),
+        ({"batch_size": 4}, {"batch_size": 4, "compile": True}, True),
+        ({"batch_size": 4, "output_dir": "a"}, {"batch_size": 4, "output_dir": "b"}, False),
+        ({}, {"batch_size": 8}, False),
+    ],
+)
+def test_another_training_step_matters(before, after, matters):
+    (change,) = compare(sample_report(job=before), sample_report(job=after))
+    assert change.matters == matters
+
+
+def test_ranks_and_the_variables_that_steer_jax_matter():
+    def report(ranks, **variables):
+        launch = {"read": [{"name": "processes", "value": ranks}]}
+        facts = {"launch": launch, "variables": describe_variables(variables)}
+        return sample_report(job={}, facts=facts)
+
+    changes = compare(report(2, XLA_FLAGS="--a"), report(4, XLA_FLAGS="--b", JAX_DISABLE_JIT="1"))
+    names = {change.name for change in changes if change.matters}
+    assert names == {"ranks", "XLA_FLAGS", "JAX_DISABLE_JIT"}

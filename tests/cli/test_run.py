@@ -151,3 +151,14 @@ def test_under_cluster_every_rank_becomes_the_command_and_the_port_is_free_again
         first, second = pool.map(start, range(2))
     assert (first.stdout, second.stdout, second.stderr) == ("rank 0\n", "rank 1\n", "")
     assert "READY" in first.stderr
+
+
+@pytest.mark.parametrize(
+    ("first_line", "words"), [(b"#!/bin/sh\r\n", "carriage return"), (b"#!/no/sh\n", "not there")]
+)
+def test_why_a_scripts_interpreter_cannot_start(first_line, words):
+    Path("job").write_bytes(first_line)
+    os.chmod("job", 0o755)
+    done = run_cli(*RUN, "./job")
+    assert done.returncode == 127
+    assert words in done.stderr.splitlines()[-1]

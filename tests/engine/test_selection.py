@@ -1,6 +1,7 @@
 """Which checks run, what blocks what, and the verdict that follows."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +10,7 @@ from support.reports import result
 from support.running import write_plugin
 from trainworthy import Job
 from trainworthy.engine.verdict import find_gaps, unchecked_options
+from trainworthy.options import gather_job
 
 PLUGIN = """
 def declare(name, outcome=passed("fine"), **keywords):
@@ -103,7 +105,7 @@ def test_live_objects_are_named_with_the_options_but_a_trainers_options_are_not(
     job = Job(dtype="bf16", min_ram=1, live_keywords=("trainer", "tokenize"))
     answer = [result("trainer.labels")]
     assert unchecked_options(job, answer) == ["tokenize=", "--dtype bf16", "--min-ram"]
-    implied = replace(job, implied_options=("dtype",))
+    implied = replace(job, origins={"dtype": "implied"})
     assert unchecked_options(implied, answer) == ["tokenize=", "--min-ram"]
 
 
@@ -120,3 +122,26 @@ def test_a_command_that_measures_needs_its_figure_for_every_model(second, gaps):
     results = [result("fit.memory", subject="a", peak_bytes=1), second]
     assert find_gaps(Job(purpose="fit.memory"), results, {"fit.memory"}, True) == gaps
     assert find_gaps(Job(), results, {"fit.memory"}, True) == []
+
+
+def test_of_a_launch_only_what_it_names_is_owed_and_nothing_by_fit():
+    Path("train.py").touch()
+    command = ["torchrun", "--nproc-per-node", "2", "train.py", "--bf16"]
+    job = gather_job({"min_ram": 1}, {"data": ("rows",)}, command=command)
+    owed = ["script train.py", "--data rows", "dtype bf16-mixed", "--min-ram"]
+    assert unchecked_options(job, []) == owed
+    assert unchecked_options(replace(job, purpose="fit.memory"), []) == ["--data rows"]
+
+
+@pytest.mark.parametrize(("status", "unchecked"), [("fail", []), ("warn", ["--output-dir out"])])
+def test_an_option_whose_check_failed_was_checked(status, unchecked):
+    results = [result("machine.a", status), result("machine.disk", "skip", blocked_by="machine.a")]
+    assert unchecked_options(Job(output_dir=Path("out")), results) == unchecked
+
+
+def test_a_requirements_file_that_was_not_named_gets_a_hint_and_no_verdict():
+    Path("requirements.txt").write_text("absent-package==1")
+    report = trainworthy.preflight(quick=True, ignore="machine")
+    assert report.verdict == "ready"
+    assert "  hint  add --requirements requirements.txt to check" in str(report)
+    assert "hint" not in str(trainworthy.preflight(select="machine.cpu"))

@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import takewhile
 
+from trainworthy import fixes
 from trainworthy.cli import check
 from trainworthy.cli.main import complain
 from trainworthy.cli.parser import Parser, job_from, without_value
@@ -49,9 +50,17 @@ def run(arguments: Namespace) -> int:
         return _become(program, words, variables)
     except OSError as error:
         is_orphan = error.errno == errno.ENOENT
-        cause = "the interpreter on its first line is not there" if is_orphan else error.strerror
+        cause = _why_no_interpreter(program) if is_orphan else error.strerror
         complain(f"cannot start {words[0]}: {cause}")
         return EXIT_NOT_FOUND if is_orphan else EXIT_CANNOT_RUN
+
+
+def _why_no_interpreter(program: str) -> str:
+    with suppress(OSError), open(program, "rb") as file:
+        if file.readline(4096).endswith(b"\r\n"):
+            fix = fixes.command("perl", "-pi", "-e", r"s/\r$//", program)
+            return f"its first line ends in a carriage return, as on Windows; run {fix}"
+    return "the interpreter on its first line is not there"
 
 
 def _is_later_rank(variables: Mapping[str, str]) -> bool:

@@ -11,6 +11,7 @@ from trainworthy.report import Result, Verdict, has_answer
 from trainworthy.units import listing
 
 _ONE_NODE = ("nodes", 1)  # it asks for nothing
+_INFERRED_FROM_LAUNCH = ("framework", "imports", "gpus")  # from its launcher and its count of ranks
 # The id or group that must answer for each live object of `preflight()`.
 _LIVE_CHECKED_BY = {
     "trainer": "trainer",
@@ -65,26 +66,44 @@ def find_gaps(
 
 def unchecked_options(job: Job, results: Sequence[Result]) -> list[str]:
     """What the user pointed at, and no check gave an answer about."""
-    defaults = Job()
     answered = {name for each in results if has_answer(each) for name in (each.id, each.group)}
     unchecked = [f"{name}=" for name in job.live_keywords if _LIVE_CHECKED_BY[name] not in answered]
-    for name, option in OPTIONS.items():
-        value = getattr(job, name)
-        if name in job.implied_options:
-            continue
-        if not option.checked_by or value == getattr(defaults, name) or (name, value) == _ONE_NODE:
-            continue
-        relevant = [r for r in results if r.id in option.checked_by or r.group in option.checked_by]
-        answers = [result for result in relevant if has_answer(result)]
-        if option.metavar is None:
-            unchecked += [] if answers else [flag_of(name)]
-            continue
-        for item in map(str, value if option.many else [value]):
-            about_it = [result for result in relevant if result.subject == item]
-            if not any(map(has_answer, about_it or answers)):
-                unchecked.append(flag_of(name) + ("" if option.metavar == "SIZE" else f" {item}"))
+    for name in _pointed_at(job):
+        unchecked += _unchecked_values(name, job, results)
     unproven = [str(r.data["unproven"]) for r in results if "unproven" in r.data]
     return [*unchecked, *job.launch.unread, *unproven]
+
+
+def _pointed_at(job: Job) -> Iterator[str]:
+    """The options that this command owes an answer about."""
+    defaults = Job()
+    for name, option in OPTIONS.items():
+        value, origin = getattr(job, name), job.origins.get(name)
+        if not option.checked_by or value == getattr(defaults, name) or (name, value) == _ONE_NODE:
+            continue
+        is_inferred = origin == "implied" or (origin == "launch" and name in _INFERRED_FROM_LAUNCH)
+        # A launch or a config file describes a whole job, of which `fit` and `trial` take a part.
+        if origin is None or not (is_inferred or job.purpose):
+            yield name
+
+
+def _unchecked_values(name: str, job: Job, results: Sequence[Result]) -> Iterator[str]:
+    option, value = OPTIONS[name], getattr(job, name)
+    failures = {result.id for result in results if result.status == "fail"}
+
+    def is_settled(result: Result) -> bool:
+        """A failure in its own group, which blocked it, says all there is to say."""
+        blocker = str(result.data.get("blocked_by"))
+        is_explained = blocker in failures and blocker.startswith(f"{result.group}.")
+        return has_answer(result) or is_explained
+
+    relevant = [r for r in results if r.id in option.checked_by or r.group in option.checked_by]
+    # Nobody typed the flag of what a launch gave, so it is named as in the launch's account.
+    label = flag_of(name).removeprefix("--") if job.origins.get(name) == "launch" else flag_of(name)
+    for item in map(str, value if option.many else [value]):
+        about_it = [result for result in relevant if result.subject == item]
+        if not any(map(is_settled, about_it or relevant)):
+            yield label if option.metavar in (None, "SIZE") else f"{label} {item}"
 
 
 def _lack_of_figures(job: Job, results: Sequence[Result]) -> str | None:

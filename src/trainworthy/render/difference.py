@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
+from trainworthy.job import TRAINING_OPTIONS, flag_of
 from trainworthy.render import overview
 from trainworthy.render.bar import is_size
 from trainworthy.render.overview import KEY_PACKAGES, dig, origin, size_words, table, words
@@ -66,7 +67,7 @@ def compare(a: Report, b: Report) -> list[Change]:
         *_changed("packages", _packages(a), _packages(b)),
         *_machine(a, b),
         *_variables(a, b),
-        *_changed("job", overview.job_options(a), overview.job_options(b), lambda _: False),
+        *_job(a, b),
     ]
     if a.tool_version != b.tool_version:
         found.append(Change("machine", "trainworthy", a.tool_version, b.tool_version, False))
@@ -182,6 +183,22 @@ def _devices(report: Report) -> dict[str, object]:
 def _packages(report: Report) -> dict[str, object]:
     packages = table(report.facts, "packages")
     return {name: version or "no version" for name, version in packages.items()}
+
+
+def _job(a: Report, b: Report) -> Iterator[Change]:
+    """A report that was told nothing of the training does not say that it was another."""
+    old, new = ({**overview.job_options(each), "ranks": _ranks(each)} for each in (a, b))
+    training = {"ranks", *map(flag_of, TRAINING_OPTIONS)}
+    are_described = all(any(map(options.get, training)) for options in (old, new))
+    return _changed("job", old, new, lambda name: are_described and name in training)
+
+
+def _ranks(report: Report) -> object:
+    """As many as the launch starts on each node, or else as met under --cluster."""
+    read = dig(report.facts, "launch", "read")
+    entries = read if isinstance(read, list) else []
+    launched = (dig(each, "value") for each in entries if dig(each, "name") == "processes")
+    return next(launched, None) or dig(report.facts, "cluster", "ranks")
 
 
 def _machine(a: Report, b: Report) -> Iterator[Change]:

@@ -167,11 +167,11 @@ def _counts(results: Sequence[Result]) -> str:
 
 
 def advice(report: Report) -> str:
-    """`cuda:0, bf16-mixed, flash attention`, as far as it was proven."""
+    """`cuda:0, bf16-mixed, sdpa flash`, as far as it was proven."""
     device, dtype, attention = map(report.recommended.get, ("device", "dtype", "attention"))
-    return ", ".join(
-        map(str, filter(None, [device, dtype, attention and f"{attention} attention"]))
-    )
+    if attention:  # a back end of SDPA, which is not the package flash-attn
+        attention = f"sdpa {attention}"
+    return ", ".join(map(str, filter(None, [device, dtype, attention])))
 
 
 @dataclass(frozen=True)
@@ -226,6 +226,9 @@ class Layout:
     def verdict(self, report: Report) -> Iterator[Line]:
         if words := aside(report):
             yield from self._wrapped([("  n/a".ljust(_BODY_COLUMN), "dim")], words, "dim")
+        hints = report.facts.get("hints")
+        for hint in hints.values() if isinstance(hints, dict) else ():
+            yield from self._wrapped([("  hint".ljust(_BODY_COLUMN), "dim")], str(hint), "dim")
         yield []
         yield from self._verdict(report)
         if command := exclusion(report):
