@@ -135,7 +135,7 @@ class Job:
         "DIR",
         "the folder that it will write to (default: the working directory)",
         default=Path(),
-        checked_by=("machine.disk",),
+        checked_by=("machine.disk", "machine.artifact"),
     )
     manifest: Path | None = _option(
         values.path, "FILE", "a kit manifest, whose built_from_commit goes into the report"

@@ -145,3 +145,9 @@ def test_a_requirements_file_that_was_not_named_gets_a_hint_and_no_verdict():
     assert report.verdict == "ready"
     assert "  hint  add --requirements requirements.txt to check" in str(report)
     assert "hint" not in str(trainworthy.preflight(select="machine.cpu"))
+
+
+def test_an_output_folder_that_failed_is_not_also_unchecked():
+    Path("file").touch()
+    report = trainworthy.preflight(select="machine.artifact,machine.disk", output_dir="file/out")
+    assert (report.verdict, report.notes) == ("not-ready", [])
