@@ -49,6 +49,12 @@ def test_fp8_that_ignores_a_scale_fails(monkeypatch):
     assert quant.judge_fp8("cpu", math.nan).status == "fail"
 
 
+def test_fp8_as_torch_2_4_returns_it(monkeypatch):
+    real = torch._scaled_mm
+    monkeypatch.setattr(torch, "_scaled_mm", lambda *a, **k: (real(*a, **k), torch.ones(())))
+    assert quant.judge_fp8("cpu", measure_fp8_matmul("cpu")).status == "pass"
+
+
 @pytest.mark.gpu
 def test_fp8_on_a_gpu():
     if not has_fp8("cuda:0"):

@@ -42,6 +42,10 @@ def test_the_windows_peak(after, peak):
     assert (memory["memory_reserved_bytes"], memory["memory_reserved_share"]) == (900, 0.9)
 
 
+def test_an_allocator_without_totals_gives_its_peak():
+    assert window_memory(stats(100, 800, 0), stats(100, 800, 0))["memory_active_bytes"] == 800
+
+
 def test_retries_are_the_windows_own_and_missing_counters_are_none():
     assert window_memory(stats(1, 1, 1, 3), stats(1, 1, 1, 5))["memory_retries"] == 2
     assert set(window_memory(Reading(), allocator_reading({}, 1000)).values()) == {None}

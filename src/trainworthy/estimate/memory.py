@@ -82,6 +82,13 @@ class Prediction(NamedTuple):
         return "no" if self.peak_bytes + self.runtime_bytes > memory_bytes else "tight"
 
 
+def rough_outline(job: Job, parameters: int) -> Outline:
+    """For a model of which only the number of parameters is known."""
+    item_bytes = 2 if job.dtype in ("bf16", "fp16") else 4
+    is_trained, is_packable = not job.lora_rank, bool(job.quantize)
+    return Outline([Weight(parameters, item_bytes, 1, is_trained, is_packable)])
+
+
 def device_count(job: Job) -> int:
     return (job.gpus or 1) * (job.nodes or 1)
 

@@ -77,7 +77,8 @@ def allocator_reading(stats: Mapping[str, int], capacity_bytes: int | None) -> R
 
     def gauge(pool: str) -> Gauge | None:
         now, peak, ever = (stats.get(f"{pool}.all.{n}") for n in ("current", "peak", "allocated"))
-        return None if peak is None else Gauge(now or 0, peak, ever)
+        # The `cudaMallocAsync` back end keeps no running total, and reports 0 for it.
+        return None if peak is None else Gauge(now or 0, peak, ever or None)
 
     counts = stats.get("num_alloc_retries"), stats.get("num_ooms")
     return Reading(gauge("active_bytes"), gauge("reserved_bytes"), capacity_bytes, *counts)
@@ -93,7 +94,8 @@ def _torch_hardware(device: Any, count: int = 1) -> Hardware:
 
         def sample() -> Reading:
             active, reserved = backend.current_allocated_memory(), backend.driver_allocated_memory()
-            return Reading(Gauge(active), Gauge(reserved), backend.recommended_max_memory())
+            budget = getattr(backend, "recommended_max_memory", lambda: None)  # from torch 2.5
+            return Reading(Gauge(active), Gauge(reserved), budget())
 
         return Hardware("mps", sample, device)
     if not hasattr(backend, "memory_stats"):

@@ -19,7 +19,7 @@ from trainworthy.numerics.arithmetic import back_end_name
 from trainworthy.probes import training_step
 from trainworthy.probes.fake_tensors import FakeMode, make_fake, real_paths
 from trainworthy.probes.memory_tape import Stretch, Tape, TooLongError
-from trainworthy.probes.optimizers import make_optimizers
+from trainworthy.probes.optimizers import make_optimizers, output_layer
 from trainworthy.probes.repeated_blocks import Block, Repeats, find_blocks
 from trainworthy.probes.training_step import Batch, NotALanguageModelError, TrainingStep
 
@@ -183,14 +183,9 @@ def _any_model(source: Any, job: Job) -> nn.Module:
         return model
 
 
-def _head(model: Any) -> Any:
-    inner = unwrap(model)
-    return getattr(inner, "get_output_embeddings", lambda: inner.lm_head)()
-
-
 def _table_sizes(model: nn.Module) -> tuple[set[tuple[int, ...]], set[int]]:
     """The shape of the output layer's weight, and the widths that logits can have."""
-    weight = getattr(_head(model), "weight", None)
+    weight = getattr(output_layer(model), "weight", None)
     if weight is None:
         return set(), set()
     return {tuple(weight.shape)}, {len(weight), getattr(unwrap(model).config, "vocab", len(weight))}
@@ -198,7 +193,7 @@ def _table_sizes(model: nn.Module) -> tuple[set[tuple[int, ...]], set[int]]:
 
 def _packable(model: nn.Module) -> Iterator[Tensor]:
     """As bitsandbytes chooses: frozen linear layers, but not the output layer."""
-    head = _head(model)
+    head = output_layer(model)
     for module in model.modules():
         is_linear = isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
         weight: Any = module.weight if is_linear and module is not head else None

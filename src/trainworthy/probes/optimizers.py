@@ -6,6 +6,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from trainworthy.estimate.flops import unwrap
+
 # Rates at which the loss on a repeated batch falls within a few steps, from random or trained
 # weights. Adafactor's is relative to each weight's size.
 RATES = {"sgd": 1e-3, "adafactor": 1e-3}
@@ -56,8 +58,14 @@ def _from_torch(name: str, since: str) -> Any:
     return getattr(torch.optim, name)
 
 
-def _tables(model: Any) -> set[int]:
+def output_layer(model: nn.Module) -> Any:
+    """Of a built-in model, or of one of transformers, which may have none."""
+    inner = unwrap(model)
+    return getattr(inner, "get_output_embeddings", lambda: inner.lm_head)()
+
+
+def _tables(model: nn.Module) -> set[int]:
     """The ids of the embeddings' and the output layer's weights."""
     layers = [each for each in model.modules() if isinstance(each, nn.Embedding)]
-    head = getattr(model, "get_output_embeddings", lambda: model.lm_head)()
+    head = output_layer(model)
     return {id(weight) for layer in (*layers, head) if layer for weight in layer.parameters()}

@@ -31,6 +31,8 @@ def measure_fp8_matmul(device: str) -> float:
         scale_b=torch.tensor(scale_b, device=device),
         out_dtype=torch.bfloat16,
     )
+    if isinstance(got, tuple):  # before torch 2.5, with the largest magnitude
+        got = got[0]
     want = (a.double() * scale_a) @ (b.double() * scale_b).t()
     return _relative_error(got.cpu().double(), want)
 

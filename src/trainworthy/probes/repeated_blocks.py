@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from trainworthy.probes.memory_tape import Stretch, Tape
+from trainworthy.probes.training_step import block_lists
 
 _OWN_NUMBER = re.compile(r"(^|_)(idx|index|id|depth|layer_num(ber)?|layer_name)$")
 
@@ -44,15 +45,9 @@ def find_blocks(model: nn.Module) -> list[Block]:
     uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
     return [
         Block(module, _kind(module, uses) if 0 < index < len(blocks) - 1 else None)
-        for blocks in _lists(model)
+        for blocks in block_lists(model)
         for index, module in enumerate(blocks)
     ]
-
-
-def _lists(model: nn.Module) -> list[nn.ModuleList]:
-    if isinstance(model, nn.ModuleList):
-        return [model]
-    return [each for child in model.children() for each in _lists(child)]
 
 
 def _kind(block: nn.Module, uses: Counter[int]) -> object:

@@ -125,16 +125,16 @@ def adapt(model: Any, job: Job) -> nn.Module:
     return adapted
 
 
-def blocks_of(model: nn.Module) -> list[nn.Module]:
-    """The repeated blocks: the members of its outermost module lists."""
+def block_lists(model: nn.Module) -> list[nn.ModuleList]:
+    """Its outermost module lists, whose members are the repeated blocks."""
     if isinstance(model, nn.ModuleList):
-        return list(model)
-    return [block for child in model.children() for block in blocks_of(child)]
+        return [model]
+    return [each for child in model.children() for each in block_lists(child)]
 
 
 def compile_blocks(model: nn.Module) -> None:
     """Compile each block, and the loss. Equal blocks share one compilation, whatever the depth."""
-    for block in blocks_of(model) or [model]:
+    for block in [each for blocks in block_lists(model) for each in blocks] or [model]:
         block.compile()
     inner = unwrap(model)
     if hasattr(inner, "loss_function"):

@@ -1,10 +1,12 @@
 """Running the job's step for real, and timing it."""
 
+import gc
 import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from itertools import cycle, islice, pairwise
@@ -15,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from trainworthy.context import Progress
+from trainworthy.estimate import memory
 from trainworthy.estimate.flops import flops_per_token
 from trainworthy.job import Job
 from trainworthy.probes import training_step
@@ -29,10 +32,6 @@ LEAST_STEPS, MOST_STEPS, ENOUGH_SECONDS = 3, 20, 2.0  # without --steps
 MOST_BATCHES = 16  # a longer accumulation repeats them
 LONGEST_COMPILATION_SECONDS = 900
 PHASES = ("forward", "backward", "optimizer")
-
-# The optimizer's state in copies of a weight, at the least.
-_STATE_COPIES = {"adamw": 2, "adamw-fused": 2, "sgd": 1, "muon": 1}
-_QUANTIZED_BYTES = {"4bit": 0.5, "8bit": 1.0}
 
 
 class Source(NamedTuple):
@@ -90,21 +89,18 @@ def outline(source: Source, job: Job) -> Outline:
             model.get_input_embeddings().weight.shape[0] if source.config else model.config.vocab
         )
         model = training_step.adapt(model, job)
-    make_optimizers(model, job.optimizer)  # finds what is missing, and imports the rest, early
-    is_quantized = source.weights and (
-        job.quantize or hasattr(source.config, "quantization_config")
+    # This finds what is missing, and imports the rest, early. torch 2.4 fuses no meta tensors.
+    make_optimizers(model, job.optimizer.removesuffix("-fused"))
+    packing = job.quantize or ("4bit" if hasattr(source.config, "quantization_config") else None)
+    alone = replace(job, gpus=None, nodes=None, quantize=packing if source.weights else None)
+    weights = memory.Outline(
+        [
+            memory.Weight(w.numel(), w.element_size(), 1, w.requires_grad, not w.requires_grad)
+            for w in model.parameters()
+        ]
     )
-    packed_bytes = _QUANTIZED_BYTES[job.quantize or "4bit"] if is_quantized else None
-    copies = 2 + _STATE_COPIES.get(job.optimizer, 0)
-    state_bytes = sum(
-        each.nbytes * copies
-        if each.requires_grad
-        else each.numel() * (packed_bytes or each.element_size())
-        for each in model.parameters()
-    )
-    parameters = sum(each.numel() for each in model.parameters())
-    flops = flops_per_token(model, job.seq_len or 1) or 6 * parameters
-    return Outline(parameters, round(state_bytes), flops, vocab)
+    flops = flops_per_token(model, job.seq_len or 1) or 6 * weights.parameters
+    return Outline(weights.parameters, memory.lower_bound(alone, weights).peak_bytes, flops, vocab)
 
 
 def make_batches(job: Job, vocab: int, device: str, tokens: Sequence[int] = ()) -> list[Batch]:
@@ -130,6 +126,8 @@ def measure(
     """Each step trains on the same batches, as only then must the loss fall."""
     if ":" in device:
         getattr(torch, device.partition(":")[0]).set_device(device)
+    if device != "cpu":
+        release(device)  # or the matmul that was timed first would count as reserved
     peak = Peak(device)
     progress(f"loading {source.name}")
     torch.manual_seed(0)
@@ -179,6 +177,13 @@ def measure(
         step.attention,
         step.is_loss_fused,
     )
+
+
+def release(device: str) -> None:
+    gc.collect()
+    if device != "cpu":
+        with suppress(RuntimeError):
+            getattr(torch, device.partition(":")[0]).empty_cache()
 
 
 @contextmanager

@@ -29,16 +29,17 @@ def test_judge(rate, save_bytes, status, says):
 @pytest.mark.parametrize(
     ("options", "size"),
     [
-        ({}, 1200),
-        ({"dtype": "bf16-mixed"}, 1200),
-        ({"dtype": "bf16"}, 600),
-        ({"optimizer": "sgd"}, 800),
-        ({"optimizer": "adamw-8bit"}, 600),
+        ({}, 122_880),
+        ({"dtype": "bf16-mixed"}, 122_880),
+        ({"dtype": "bf16"}, 61_440),
+        ({"optimizer": "sgd"}, 81_920),
+        ({"optimizer": "adamw-8bit"}, 61_760),
+        ({"quantize": "4bit"}, None),
         ({"lora_rank": 8}, None),
     ],
 )
 def test_checkpoint_size(options, size):
-    assert disk.checkpoint_bytes(Job(**options), 100) == size
+    assert disk.checkpoint_bytes(Job(**options), 10_240) == size
 
 
 def test_a_disk_that_flushes_slowly_warns_and_nothing_is_left(tmp_path, monkeypatch):

@@ -4,8 +4,17 @@ import pytest
 import torch
 
 from support.running import run_check
+from trainworthy import Job
 from trainworthy.checks.speed import words
-from trainworthy.checks.speed.hardware import Reading, judge_bandwidth, judge_matmul, judge_transfer
+from trainworthy.checks.speed.hardware import (
+    FULL_POWER_GPUS,
+    Reading,
+    dtypes_to_time,
+    judge_bandwidth,
+    judge_matmul,
+    judge_transfer,
+)
+from trainworthy.estimate.devices import find_device
 from trainworthy.probes import ceiling
 
 H100 = "NVIDIA H100 80GB HBM3"
@@ -20,6 +29,7 @@ H100 = "NVIDIA H100 80GB HBM3"
         pytest.param(H100, 600, [790, 798, 780], "warn", "24% below", id="straggler"),
         pytest.param(H100, 790, [600, 798, 780], "pass", "", id="beside-a-straggler"),
         pytest.param("AMD Instinct MI300X", 600, [], "pass", "46% of peak", id="healthy-amd"),
+        pytest.param("NVIDIA H100 PCIe", 360, [], "pass", "48% of peak", id="low-power-limit"),
         pytest.param("A new GPU", 5, [], "pass", "5 TFLOP/s", id="unknown"),
         pytest.param("A new GPU", 5, [9], "warn", "another A new GPU", id="unknown-straggler"),
     ],
@@ -49,6 +59,22 @@ def test_copies(judge, rate, peers, status):
         for each in (rate, *peers)
     )
     assert judge(own, others).status == status
+
+
+@pytest.mark.parametrize(
+    ("capability", "variables", "dtypes"),
+    [
+        ("9.0", {}, ["fp32", "bf16", "fp16", "tf32"]),
+        ("9.0", {"NVIDIA_TF32_OVERRIDE": "0"}, ["fp32", "bf16", "fp16"]),
+        ("7.5", {}, ["fp32", "fp16"]),
+    ],
+)
+def test_only_what_the_gpu_can_use_is_timed(capability, variables, dtypes):
+    assert dtypes_to_time(Job(), "cuda:0", {"capability": capability}, variables) == dtypes
+
+
+def test_the_full_power_gpus_are_in_the_table():
+    assert [find_device(name).id for name in FULL_POWER_GPUS] == list(FULL_POWER_GPUS)
 
 
 def test_rates_count_their_work(monkeypatch):

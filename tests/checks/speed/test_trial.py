@@ -18,7 +18,7 @@ from trainworthy.checks.speed.trial import blame, judge_cost, trial, with_stand_
 from trainworthy.checks.speed.trial_result import Setting, judge_trial
 from trainworthy.context import Context
 from trainworthy.probes.device_memory import is_out_of_memory, ram_limit
-from trainworthy.probes.trial import Measurement, Outline
+from trainworthy.probes.trial import Measurement, Outline, Source, outline
 from trainworthy.units import GIB, MIB
 
 TINY = "llama3:layers=1,hidden=32,heads=2,mlp=64,vocab=259"
@@ -78,6 +78,20 @@ def test_what_is_affordable(options, state_gib, flops, status):
     outline = Outline(1, state_gib * GIB, flops, 1)
     refusal = judge_cost(Job(**options), "cpu", outline, 10 * GIB, 1e11)
     assert (refusal and refusal.status) == status
+
+
+@pytest.mark.parametrize(
+    ("options", "bytes_a_parameter"),
+    [
+        ({}, 16),
+        ({"dtype": "bf16", "optimizer": "adamw-fused"}, 8),
+        ({"optimizer": "sgd", "gpus": 8, "sharding": "fsdp"}, 12),
+        ({"lora_rank": 1, "quantize": "4bit"}, 4),  # random weights are not packed
+    ],
+)
+def test_the_state_that_one_device_must_hold(options, bytes_a_parameter):
+    found = outline(Source("llama3:layers=2"), Job(**options))
+    assert found.state_bytes / found.parameters == pytest.approx(bytes_a_parameter, rel=0.01)
 
 
 def test_the_stand_in_suits_the_device():

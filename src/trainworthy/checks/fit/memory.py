@@ -245,21 +245,17 @@ def _unbuilt(problem: Outcome, config: Config, job: Job, target: Target) -> Outc
     """A model that cannot be built still has a lower bound, if its weight files are here."""
     from trainworthy.checks.fit.result import Setting, judge_bound
     from trainworthy.checks.fit.source import stored_parameters
-    from trainworthy.estimate.memory import Outline, Weight
+    from trainworthy.estimate.memory import rough_outline
 
     parameters = stored_parameters(config)
     if not parameters or problem.status != "warn":
         return problem
     job, assumed = complete(job, config, None)
-    is_packable = bool(job.quantize)
-    weight = Weight(
-        parameters, 2 if job.dtype in ("bf16", "fp16") else 4, 1, not job.lora_rank, is_packable
-    )
     setting = Setting(
         target, is_planning(job), is_named(job), assumed, tuple(unmodelled(job, config))
     )
     cause = problem.summary[0].lower() + problem.summary[1:].rstrip(".")
-    return judge_bound(job, setting, Outline([weight]), cause, problem.fix or "")
+    return judge_bound(job, setting, rough_outline(job, parameters), cause, problem.fix or "")
 
 
 def _blame(problem: Outcome, job: Job) -> Outcome:

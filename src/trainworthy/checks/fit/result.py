@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from trainworthy.checks.speed.words import count
+from trainworthy.checks.speed.words import attention_words, count
 from trainworthy.estimate import memory
 from trainworthy.estimate.memory import Outline, Prediction, Trace, device_count, sharding_of
 from trainworthy.job import Job, flag_of
@@ -195,7 +195,7 @@ def _job_rows(job: Job, outline: Outline) -> Iterator[Row]:
         f"{job.grad_accum:,} batches of {shape}" if (job.grad_accum or 1) > 1 else shape,
         job.dtype,
         job.optimizer,
-        job.attention and job.attention + " attention" * ("attention" not in job.attention),
+        job.attention and attention_words(job.attention),
         job.gradient_checkpointing and "checkpointing",
         job.fused_loss and "fused loss",
         job.lora_rank and f"LoRA of rank {job.lora_rank}",

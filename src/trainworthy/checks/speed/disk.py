@@ -18,8 +18,6 @@ MOST_BYTES, MOST_SECONDS = GIB, 2.0
 BLOCK_BYTES = 4 * MIB
 SLOW_BYTES_PER_SECOND = 20e6  # a hard disk takes five times as much
 SLOW_SAVE_SECONDS = 300  # ranks that wait for a save give up after 600 s, NCCL's default
-# The optimizer's state: (copies in the weights' type, further bytes) for each trained parameter.
-_STATE = {"adamw-8bit": (0, 2), "sgd": (1, 0), "muon": (1, 0), "adafactor": (0, 0)}
 
 
 @check("speed.disk", where="tool", slow=True, after="machine.disk")
@@ -74,11 +72,12 @@ def _parameters(name: str, job: Job, context: Context) -> int | None:
 
 def checkpoint_bytes(job: Job, parameters: int | None) -> int | None:
     """Weights and optimizer state. None for LoRA, which saves only its small adapters."""
-    if not parameters or job.lora_rank:
+    from trainworthy.estimate import memory
+
+    if not parameters or job.lora_rank or job.quantize:  # packed weights train through adapters
         return None
-    weight_bytes = 2 if job.dtype in ("bf16", "fp16") else 4
-    copies, more_bytes = _STATE.get(job.optimizer, (2, 0))
-    return parameters * (weight_bytes * (1 + copies) + more_bytes)
+    outline = memory.rough_outline(job, parameters)
+    return memory.weight_bytes(job, outline) + memory.state_bytes(job, outline)
 
 
 def judge_disk(folder: Path, bytes_per_second: float, save_bytes: int | None) -> Outcome:

@@ -14,8 +14,8 @@ from trainworthy.report import Result, cause_of_block
 
 # The least share of the published peak that is healthy. A100, H100 and B200 reach 73 to 87%.
 # MI300X reaches 51%, and cards with a low power limit less, so the others get more room.
-LEAST_MATMUL_SHARE = {"8.0": 0.5, "9.0": 0.5, "10.0": 0.5}
-LEAST_MATMUL_SHARE_OF_OTHERS = 0.25
+LEAST_MATMUL_SHARE, LEAST_MATMUL_SHARE_OF_OTHERS = 0.5, 0.25
+FULL_POWER_GPUS = ("A100-40GB", "A100-80GB", "H100", "H800", "H200", "GH200", "B200", "GB200")
 LEAST_BANDWIDTH_SHARE = 0.5  # H100 and H200 reach 90%
 LEAST_SHARE_OF_PEERS = 0.85  # healthy GPUs of one node differ by 5% or a little more
 LEAST_TRANSFER_SHARE_OF_PEERS = 0.6  # the far socket costs some, and half the lanes cost half
@@ -48,15 +48,11 @@ def matmul(job: Job, context: Context) -> Iterator[Outcome]:
     the published peak, or 15% below the node's like GPUs, warns. A device with neither is only
     measured. A slowdown that sets in after minutes of heat is missed.
     """
-    from trainworthy.numerics.devices import native_dtypes
     from trainworthy.probes.ceiling import matmul_rate
 
     def measure(device: str, facts: Mapping[str, Any]) -> dict[str, float]:
-        dtypes = native_dtypes(device.partition(":")[0], facts)
-        if facts.get("capability") and "bf16" in dtypes:
-            dtypes.append("tf32")  # it came with bf16
-        dtypes += [job.compute_dtype] if job.compute_dtype == "bf16" and device == "cpu" else []
-        return {dtype: matmul_rate(device, dtype) for dtype in dict.fromkeys(dtypes)}
+        dtypes = dtypes_to_time(job, device, facts, context.variables)
+        return {dtype: matmul_rate(device, dtype) for dtype in dtypes}
 
     return _on_each_device(context, "matmuls", measure, judge_matmul)
 
@@ -95,6 +91,21 @@ def transfer(job: Job, context: Context) -> Iterator[Outcome]:
         return {"pinned": transfer_rate(device, True), "pageable": transfer_rate(device, False)}
 
     return _on_each_device(context, "a transfer", measure, judge_transfer)
+
+
+def dtypes_to_time(
+    job: Job, device: str, facts: Mapping[str, Any], variables: Mapping[str, str]
+) -> list[str]:
+    from trainworthy.numerics.devices import native_dtypes
+
+    dtypes = native_dtypes(device.partition(":")[0], facts)
+    has_tf32 = facts.get("capability") and "bf16" in dtypes  # it came with bf16
+    # With TF32 switched off, fp32's rate against TF32's peak would look like throttling.
+    if has_tf32 and variables.get("NVIDIA_TF32_OVERRIDE") != "0":
+        dtypes.append("tf32")
+    if device == "cpu" and job.compute_dtype == "bf16" and "bf16" not in dtypes:
+        dtypes.append("bf16")
+    return dtypes
 
 
 def unusable(result: Result) -> Outcome | None:
@@ -144,7 +155,8 @@ def judge_matmul(reading: Reading, peers: Sequence[Reading] = ()) -> Outcome:
     peaks = {dtype: known.peaks[dtype] for dtype in rates if known and dtype in known.peaks}
     shares = {dtype: rates[dtype] / peak for dtype, peak in peaks.items()}
     data: dict[str, Any] = {"subject": device, "flops_per_second": rates, "share_of_peak": shares}
-    least = LEAST_MATMUL_SHARE.get(str(known and known.capability), LEAST_MATMUL_SHARE_OF_OTHERS)
+    is_full_power = known and known.id in FULL_POWER_GPUS
+    least = LEAST_MATMUL_SHARE if is_full_power else LEAST_MATMUL_SHARE_OF_OTHERS
     for dtype in sorted(rates, key=rates.__getitem__, reverse=True):
         found = f"{device} multiplies {dtype} matrices at {flop_rate(rates[dtype])}"
         if lag := _behind_peers(reading, peers, dtype, LEAST_SHARE_OF_PEERS, flop_rate):
@@ -225,7 +237,7 @@ def _behind_peers(
 def _look_at(reading: Reading, sections: str) -> str:
     tool = f"nvidia-smi -q -d {sections},PIDS"
     if reading.device.startswith("xpu"):
-        tool = "xpu-smi stats -d 0"
+        tool = f"xpu-smi stats -d {reading.device.partition(':')[2] or 0}"
     elif any(word in reading.name for word in ("AMD", "Instinct", "Radeon")):
         tool = "amd-smi metric"
     return f"stop what shares the GPU, lift its limit or avoid it; this shows which: {tool}"

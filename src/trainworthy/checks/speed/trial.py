@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
@@ -58,14 +57,16 @@ def trial(job: Job, context: Context) -> Iterator[Outcome]:
         yield skipped("a row of one token leaves nothing to predict")
         return
     from trainworthy.probes.device_memory import free_bytes
+    from trainworthy.probes.trial import release
 
     device, facts = str(usable[0].subject), usable[0].data
     if is_stand_in := not job.model:
         job = with_stand_in(job, device, free_bytes(device))
-    for name in job.model:
+    for index, name in enumerate(job.model):
+        if index:
+            release(device)  # what the allocator keeps of the last model would not count as free
         outcome = _try(name, is_stand_in, job, device, facts, context)
         yield replace(blame(job, outcome), subject=name)
-        gc.collect()
 
 
 def is_asked_for(job: Job) -> bool:

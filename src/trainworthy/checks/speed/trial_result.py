@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from trainworthy.checks.speed.words import count, duration, figure, flop_rate
+from trainworthy.checks.speed.words import attention_words, count, duration, figure, flop_rate
 from trainworthy.job import Job
 from trainworthy.outcome import Outcome, failed, passed, warned
 from trainworthy.units import format_size, plural
@@ -68,11 +68,13 @@ def _not_finite(job: Job, step: int, loss: float, data: dict[str, Any]) -> Outco
 def _figures(job: Job, setting: Setting, measured: Measurement) -> dict[str, Any]:
     from statistics import median
 
+    from trainworthy.estimate.memory import device_count
+
     tokens = (job.batch_size or 1) * (job.seq_len or 1) * (job.grad_accum or 1)
     seconds = measured.step_seconds
     rate = tokens / median(seconds)
     flops = measured.flops_per_token and rate * measured.flops_per_token
-    devices = (job.gpus or 1) * (job.nodes or 1)
+    devices = device_count(job)
     return {
         "device": setting.device,
         "dtype": job.dtype or "fp32",
@@ -142,12 +144,9 @@ def _lines(
 def _step_words(job: Job, measured: Measurement) -> Iterator[str]:
     yield job.dtype or "fp32"
     yield job.optimizer
-    if (
-        attention := job.attention
-        if job.attention == "eager"
-        else measured.attention or job.attention
-    ):
-        yield f"{attention} attention"
+    kernel = None if job.attention == "eager" else measured.attention
+    if attention := kernel or job.attention:
+        yield attention_words(attention)
     if job.gradient_checkpointing:
         yield "checkpointing"
     if job.lora_rank:

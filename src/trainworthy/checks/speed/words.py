@@ -33,6 +33,10 @@ def duration(seconds: float) -> str:
     return f"{figure(seconds / 31_557_600)} years"
 
 
+def attention_words(name: str) -> str:
+    return name if "attention" in name else f"{name} attention"
+
+
 def _scaled(value: float, prefixes: tuple[str, ...], unit: str) -> str:
     power = 0
     while value >= 999.5 and power < len(prefixes) - 1:
