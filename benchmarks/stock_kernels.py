@@ -1,4 +1,4 @@
-"""`assert_kernel` on the frameworks' own operations, over many seeds: does it cry wolf?
+"""`assert_kernel` on the frameworks' own operations, over many seeds, to find false alarms.
 
     python benchmarks/stock_kernels.py [--framework torch|jax] [--seeds 20] [--only softmax]
 
@@ -42,6 +42,7 @@ def torch_operations() -> tuple[Any, dict[str, Operation]]:
         "layer norm": Operation(
             lambda x, w, b: F.layer_norm(x, w.shape, w, b), (ROWS, WEIGHT, WEIGHT), sums_rows
         ),
+        "plain layer norm": Operation(lambda x: F.layer_norm(x, x.shape[-1:]), (ROWS,)),
         "RMS norm": Operation(lambda x, w: F.rms_norm(x, w.shape, w, 1e-6), (ROWS, WEIGHT)),
         "cross entropy": Operation(
             lambda x, y: F.cross_entropy(x, y, reduction="none"), (ROWS, LABELS)

@@ -123,9 +123,18 @@ class Bench:
 
     def _has_exact_gradients(self, case: Case) -> bool:
         """On other values correct backward passes cancel badly, so they need only be finite."""
-        is_fine = self.declared is None and self.backend.dtype.unit <= FLOAT32.unit
-        moderate = (PLAIN, "small", "wide") if is_fine else (PLAIN,)
+        moderate = (PLAIN, "small", "wide") if self._is_fine else (PLAIN,)
         return all(case.pattern(position) in moderate for position in self.contract.floats)
+
+    def _has_coarse_rows_of_two(self, case: Case, position: int) -> bool:
+        """Two values normalise to -1 and 1, so a norm's whole gradient is what rounding leaves."""
+        axes = self.contract.specs[position].axes
+        is_free = len(axes) > 1 and axes[-1] not in self.contract.listed
+        return is_free and not self._is_fine and case.sizes.get(str(axes[-1])) == 2
+
+    @property
+    def _is_fine(self) -> bool:
+        return self.declared is None and self.backend.dtype.unit <= FLOAT32.unit
 
     @contextmanager
     def _in_kernel(self, case: Case, in_gradient: bool) -> Iterator[None]:
@@ -158,7 +167,7 @@ class Bench:
         reruns = self.oracle.reruns(inputs, {label: exact.values for label, exact in want.items()})
         longest = max((size for held in inputs.values() for size in held.shape), default=1)
         stored = self.backend.dtype if self.contract.floats else None
-        for label, result in got.items():
+        for index, (label, result) in enumerate(got.items()):
             if not result.values.size:
                 continue
             terms = max(longest, self.contract.elements(case.sizes) // result.values.size)
@@ -172,7 +181,10 @@ class Bench:
                 probes_accumulator=case.has(("positive", "spike")),
                 reruns=reruns,
             )
-            is_exact = not in_gradient or self._has_exact_gradients(case)
+            is_exact = not in_gradient or (
+                self._has_exact_gradients(case)
+                and not self._has_coarse_rows_of_two(case, self.contract.grad[index])
+            )
             if finding := judge(case, comparison, is_exact):
                 raise _Failure(finding)
             if 0 not in case.sizes.values() and not case.has(NON_FINITE):

@@ -17,6 +17,7 @@ from trainworthy.testing.reruns import Reruns
 from trainworthy.testing.values import LARGEST
 
 _MAX_DRAWS = 20
+_RARE = 500  # one element in so many
 _MIN_TRUNCATION_SAMPLE = 200
 
 
@@ -85,7 +86,7 @@ class Comparison:
             if stage and wrong.any():
                 wrong &= np.isfinite(self.reruns.in_float32(self.label)) | self.saturated(allowance)
             count, before = int(np.count_nonzero(wrong)), count
-            if not count:
+            if not count or self._is_bad_luck(wrong, allowance):
                 return None
             if stage > 4 and count == before > 16:
                 break  # more draws rescue a few unlucky elements, never this many
@@ -101,6 +102,13 @@ class Comparison:
 
     def saturated(self, allowance: Array) -> Array:
         return np.asarray(np.isfinite(self.got) & (abs(self.want) - allowance > self.rounding.max))
+
+    def _is_bad_luck(self, wrong: Array, allowance: Array) -> bool:
+        """A backward pass works from results saved in 16 bits, so its error has a long tail."""
+        is_coarse = self.is_gradient and self.rounding.unit > 0
+        if not is_coarse or np.count_nonzero(wrong) > 1 + wrong.size // _RARE:
+            return False
+        return not self._beyond(2 * allowance)[wrong].any()
 
     def _beyond(self, allowance: Array) -> Array:
         want, output = self.want, self.rounding.output
@@ -119,6 +127,8 @@ class Comparison:
             floor = 2 * rounding.level * (self.typical + root_mean_square(size))
         else:
             floor = rounding.accumulation * self.typical
+            if not self.want.any():  # all has cancelled, as in a norm of one value
+                floor += 2 * rounding.unit * self.typical
         base = rounding.level * (size + _row_rms(size)) + rounding.tiny + floor
         if rounding.output and rounding.output.is_8_bit:
             base = base + 2 * rounding.output.unit * size

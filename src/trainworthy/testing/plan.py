@@ -165,8 +165,12 @@ class Plan:
     def _alone(self, long: Sizes) -> Sizes:
         """These dimensions long, and the others tiny."""
         others = [name for name in reversed(self.contract.names) if name not in long]
-        wanted = dict(zip(others, (3, 2, 2, *[1] * len(others)), strict=False))
-        return fit(self.contract, {**wanted, **long}, MEDIUM, keep=long)
+        # Among thousands of rows of three, one is so even that a norm's gradient is all rounding.
+        widths = [self.contract.specs[at].axes[-1:] for at in self.contract.grad]
+        width = 5 if self.dtype.unit > 2.0**-12 and tuple(others[:1]) in widths else 3
+        budget = (MEDIUM[0] * width // 3, MEDIUM[1] * width // 3)
+        wanted = dict(zip(others, (width, 2, 2, *[1] * len(others)), strict=False))
+        return fit(self.contract, {**wanted, **long}, budget, keep=long)
 
     def _climb(self, name: str) -> Iterator[Case]:
         """One dimension at growing lengths, as far as time and memory allow."""
