@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from statistics import median
 
 from trainworthy.monitor.figures import Metrics, Window
-from trainworthy.units import MIB, format_size, plural
+from trainworthy.units import MIB, figure, format_size, plural
 
 STARVED_SHARE = 0.3
 SLOWED_TO = 0.75
@@ -92,8 +92,8 @@ class Health:
         if not self._slow.lasts(is_slow, window):
             return None
         return (
-            f"throughput fell by {1 - speed / usual:.0%}, from {format_rate(usual)} to "
-            f"{format_rate(speed)} {unit}, {_during(metrics, self._slow.steps)}. Look for a hot or "
+            f"throughput fell by {1 - speed / usual:.0%}, from {figure(usual)} to "
+            f"{figure(speed)} {unit}, {_during(metrics, self._slow.steps)}. Look for a hot or "
             "shared device, a slow rank or slow storage."
         )
 
@@ -107,19 +107,14 @@ class Health:
         if resting > 1.01 * self._highest_bytes:
             self._highest_bytes, self._rises = resting, self._rises + 1
         growth = resting - self._settled_bytes
-        if self._rises < CREEP_RISES or growth < max(
-            CREEP_BYTES, CREEP_SHARE * self._settled_bytes
-        ):
+        least_growth = max(CREEP_BYTES, CREEP_SHARE * self._settled_bytes)
+        if self._rises < CREEP_RISES or growth < least_growth:
             return None
         return (
             f"memory in use keeps growing, from {format_size(self._settled_bytes)} at step "
             f"{self._settled_step} to {format_size(resting)} at step {metrics['step']}, and may "
             "run out. Look for a leak, such as losses or outputs kept without detach()."
         )
-
-
-def format_rate(rate: float) -> str:
-    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
 
 
 def _during(metrics: Metrics, steps: int) -> str:

@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from trainworthy.monitor.figures import Metrics
-from trainworthy.monitor.health import format_rate
 from trainworthy.monitor.log_files import append_whole, prepare_for_more_lines
 from trainworthy.render.text import printable
-from trainworthy.units import format_size, plural
+from trainworthy.units import figure, format_size, plural
 
 
 class Reporter(Protocol):
@@ -49,8 +48,8 @@ _WORDS: dict[str, Callable[[Any], str]] = {
     "val_loss": "val_loss {:.4f}".format,
     "step_seconds": "{:.3g} s/step".format,
     "data_share": "data wait {:.0%}".format,
-    "tokens_per_second": lambda rate: f"{format_rate(rate)} tokens/s",
-    "tflops": lambda rate: f"{format_rate(rate)} TFLOP/s",
+    "tokens_per_second": lambda rate: f"{figure(rate)} tokens/s",
+    "tflops": lambda rate: f"{figure(rate)} TFLOP/s",
     "mfu": "MFU {:.1%}".format,
     "memory_active_bytes": lambda size: f"memory {format_size(size)}",
     "memory_reserved_bytes": lambda size: f"reserved {format_size(size)}",

@@ -1,11 +1,10 @@
 """Running the job's step for real, and timing it."""
 
-import gc
 import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -22,7 +21,7 @@ from trainworthy.estimate.flops import flops_per_token
 from trainworthy.job import Job
 from trainworthy.probes import training_step
 from trainworthy.probes.ceiling import synchronize
-from trainworthy.probes.device_memory import Peak
+from trainworthy.probes.device_memory import Peak, release
 from trainworthy.probes.optimizers import UnavailableError, make_optimizers
 from trainworthy.probes.training_step import Batch, TrainingStep
 
@@ -177,13 +176,6 @@ def measure(
         step.attention,
         step.is_loss_fused,
     )
-
-
-def release(device: str) -> None:
-    gc.collect()
-    if device != "cpu":
-        with suppress(RuntimeError):
-            getattr(torch, device.partition(":")[0]).empty_cache()
 
 
 @contextmanager

@@ -4,10 +4,11 @@ from pathlib import Path
 
 import pytest
 
+from support.broken_imports import break_import
 from support.checkpoints import TINY_LLAMA, edit_json, save_tiny_llama
 from support.running import run_check, run_cli
 from support.servers import Hub
-from trainworthy.checks.fit.memory import memory, why_no_fit
+from trainworthy.checks.fit.memory import memory, unmodelled, why_no_fit
 from trainworthy.checks.fit.target import Target, find_target
 from trainworthy.context import Context
 from trainworthy.job import Job
@@ -175,7 +176,8 @@ def test_just_enough_memory_passes_and_too_little_fails():
     [
         ({"dtype": "fp32"}, "fail", "does not fit"),
         ({}, "warn", "fp32 was assumed"),
-        ({"dtype": "fp32", "imports": ("liger_kernel.ops",)}, "warn", "liger_kernel"),
+        ({"dtype": "fp32", "imports": ("deepspeed.ops",)}, "warn", "deepspeed"),
+        ({"dtype": "fp32", "imports": ("trl",)}, "fail", "does not fit"),
         ({"purpose": "fit.memory", "compile": True}, "fail", "does not fit"),
     ],
 )
@@ -184,6 +186,11 @@ def test_a_preflight_fails_only_on_what_it_was_told(monkeypatch, options, status
     monkeypatch.setattr("trainworthy.checks.fit.target.find_target", lambda *_: full)
     outcome = fit("nanochat:layers=1,vocab=64", **{"purpose": None} | options)
     assert (outcome.status, words in outcome.summary) == (status, True)
+
+
+def test_what_saves_memory_unmodelled_is_named():
+    job = Job(compile=True, imports=("trl.trainer", "liger_kernel", "peft"))
+    assert list(unmodelled(job, None)) == ["torch.compile", "liger_kernel", "trl"]
 
 
 def test_the_target_is_the_fullest_of_the_jobs_gpus():
@@ -199,3 +206,10 @@ def test_the_target_is_the_fullest_of_the_jobs_gpus():
     assert find_target(Job(target_gpu="T4"), nvml)[:3] == ("T4", True, 15 * GIB)
     assert find_target(Job(device="cpu", target_memory=GIB), nvml)[:3] == ("RAM", False, GIB)
     assert not find_target(Job(device="cpu"), nvml).on_gpu
+
+
+@pytest.mark.parametrize("library", ["transformers", "peft"])
+def test_a_library_that_does_not_import_is_named(monkeypatch, library):
+    break_import(monkeypatch, library)
+    outcome = fit(write(), lora_rank=2)
+    assert (outcome.status, outcome.summary.startswith(f"{library} is installed")) == ("fail", True)

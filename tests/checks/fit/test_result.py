@@ -26,6 +26,15 @@ def test_the_bar_ends_at_what_is_needed(gib, status):
     assert outcome.data["bar"]["capacity_bytes"] == gib * GIB
 
 
+@pytest.mark.parametrize(
+    ("gib", "may_save_state", "status"),
+    [(10, False, "warn"), (8, False, "fail"), (8, True, "warn")],
+)
+def test_a_kernel_cannot_rescue_a_job_whose_state_is_too_large(gib, may_save_state, status):
+    unknown = {"unmodelled": ("a package",), "may_save_state": may_save_state}
+    assert judge(gib, is_planning=False, **unknown).status == status
+
+
 def test_a_healthy_preflight_takes_one_line():
     data = judge(16, is_planning=False, is_named=False).data
     assert data["headline"] == "needs 13 GiB of 16 GiB"

@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 
+from support.broken_imports import break_import
 from support.cgroups import memory_group
 from support.checkpoints import download_model, save_tiny_llama, tiny_llama
 from support.running import run_check, run_cli
@@ -282,3 +283,11 @@ def test_a_torch_that_is_too_old_for_the_step_is_a_skip(monkeypatch):
     outcome = try_out()
     assert outcome.status == "skip"
     assert "torch 2.4 or newer" in outcome.summary
+
+
+@pytest.mark.parametrize("library", ["transformers", "peft"])
+def test_a_library_that_does_not_import_is_named(monkeypatch, library):
+    folder = save_tiny_llama("tiny")
+    break_import(monkeypatch, library)
+    outcome = try_out(folder, lora_rank=2)
+    assert (outcome.status, outcome.summary.startswith(f"{library} is installed")) == ("fail", True)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from trainworthy import fixes
 from trainworthy.checks.gpu.inventory import COLLECTOR
+from trainworthy.checks.speed.trial_inputs import MODELS, as_ours, broken_library, examine
 from trainworthy.context import Context
 from trainworthy.errors import UsageError, describe_error
 from trainworthy.facts import checkpoints, hub
@@ -19,14 +20,17 @@ from trainworthy.outcome import Outcome, failed, skipped, warned
 from trainworthy.registry import check
 
 if TYPE_CHECKING:
+    from trainworthy.checks.fit.result import Setting
     from trainworthy.checks.fit.source import Config
     from trainworthy.checks.fit.target import Target
 
 MEMORY = "fit.memory"
 USUAL_SEQ_LEN = 2048
 _FEW_OPERATORS = 20_000  # in a trace; with more, trying a dozen remedies would take minutes
-# Packages whose kernels or offloading make a job smaller than its plain step.
-_SAVERS = ("liger_kernel", "unsloth", "cut_cross_entropy", "deepspeed", "transformer_engine")
+# Packages whose kernels make a job smaller than its plain step, and those that pack or offload.
+_SAVE_ACTIVATIONS = ("liger_kernel", "cut_cross_entropy", "trl")
+_SAVE_STATE = ("unsloth", "deepspeed", "transformer_engine")
+_NO_LOGITS = "a head without a vocabulary's logits"
 _MODELLED_ATTENTION = ("sdpa", "eager", "math", "efficient", "cudnn", "flash", "flex")
 
 
@@ -57,8 +61,8 @@ def memory(job: Job, context: Context) -> Iterator[Outcome]:
     tensors, plus a fifth for the allocator and 1 GiB for the runtime (2 with several GPUs), must
     fit. It fails if the peak and the runtime alone do not, and in between it warns. A model that
     cannot be traced gets a lower bound. In a preflight it only warns if it had to assume the dtype,
-    or if the job uses kernels that it does not model. It misses what a script holds beyond the
-    step, such as a second model, and what a kernel takes for itself while it runs.
+    or if kernels that it does not model could save enough. It misses what a script holds beyond
+    the step, such as a second model, and what a kernel takes for itself while it runs.
     """
     from trainworthy.checks.fit.target import find_target
 
@@ -95,11 +99,13 @@ def _fit(name: str, job: Job, target: Target, context: Context) -> Outcome:
         summary = f"{job.python} lacks transformers, which builds this model."
         problem = failed(summary, fix=fixes.pip_install(job.python, "transformers"))
         return _unbuilt(_blame(problem, job), config, job, target)
+    context.progress(f"reading the config of {name}")
+    if broken := broken_library(MODELS, job, context):
+        return broken
     if source.needs_own_code(config) and not job.trust_remote_code:
         summary = "The model needs code of its own, which is not allowed to run."
         problem = warned(summary, fix="read that code, then add --trust-remote-code")
         return _unbuilt(problem, config, job, target)
-    context.progress(f"reading the config of {name}")
     try:
         loaded = source.load_config(config, job)
     except Exception as error:
@@ -114,7 +120,7 @@ def _fit(name: str, job: Job, target: Target, context: Context) -> Outcome:
 def _trace(
     name: str, model: Any, config: Config | None, job: Job, target: Target, context: Context
 ) -> Outcome:
-    from trainworthy.checks.fit.result import Setting, judge_bound, judge_fit
+    from trainworthy.checks.fit.result import judge_bound, judge_fit
     from trainworthy.estimate import memory, planning
     from trainworthy.probes.memory_trace import Tracer
     from trainworthy.probes.optimizers import UnavailableError
@@ -122,6 +128,8 @@ def _trace(
 
     positions = checkpoints.config_facts(model.to_dict())["positions"] if config else None
     job, assumed = complete(job, config, positions)
+    if config and job.lora_rank and (broken := broken_library("peft", job, context)):
+        return broken
     tracer = Tracer(model, target.on_gpu, lambda: context.progress(f"tracing {name}"))
     try:
         outline = tracer.outline(job)
@@ -132,9 +140,7 @@ def _trace(
     if (learned := tracer.learned_positions(job)) and (job.seq_len or 0) > learned:
         summary = f"Rows of {job.seq_len:,} tokens overrun the model's {learned:,} positions."
         return _blame(failed(summary, fix=f"use --seq-len {learned} or less"), job)
-    setting = Setting(
-        target, is_planning(job), is_named(job), assumed, tuple(unmodelled(job, config))
-    )
+    setting = _setting(job, config, target, assumed)
     try:
         trace = tracer.trace(job)
     except UnavailableError as error:
@@ -175,6 +181,14 @@ def complete(job: Job, config: Config | None, positions: int | None) -> tuple[Jo
     return replace(job, **assumed), tuple(assumed)
 
 
+def _setting(job: Job, config: Config | None, target: Target, assumed: tuple[str, ...]) -> Setting:
+    from trainworthy.checks.fit.result import Setting
+
+    savers = tuple(unmodelled(job, config))
+    may_save_state = bool({*savers} & {*_SAVE_STATE, _NO_LOGITS})
+    return Setting(target, is_planning(job), is_named(job), assumed, savers, may_save_state)
+
+
 def unmodelled(job: Job, config: Config | None) -> Iterator[str]:
     """What the job uses that may make it smaller than the step that is traced."""
     from trainworthy.facts.ecosystem import names_its_code
@@ -183,7 +197,7 @@ def unmodelled(job: Job, config: Config | None) -> Iterator[str]:
 
     classes = checkpoints.config_facts(config.settings)["architectures"] if config else []
     if any(each.endswith(("Classification", "QuestionAnswering")) for each in classes):
-        yield "a head without a vocabulary's logits"
+        yield _NO_LOGITS
     if job.compile:
         yield "torch.compile"
     if not back_end_name(job.attention).startswith(_MODELLED_ATTENTION):
@@ -192,7 +206,7 @@ def unmodelled(job: Job, config: Config | None) -> Iterator[str]:
     if names_its_code(job):
         with suppress(Exception):  # the imports group reports what cannot be read
             imported |= {each.package for each in program_of(job).imports()}
-    yield from (each for each in _SAVERS if each in imported)
+    yield from (each for each in (*_SAVE_ACTIVATIONS, *_SAVE_STATE) if each in imported)
 
 
 def _cause(error: Exception) -> str:
@@ -202,8 +216,6 @@ def _cause(error: Exception) -> str:
 
 
 def _no_config(name: str, job: Job, context: Context) -> Outcome:
-    from trainworthy.checks.speed.trial_inputs import examine
-
     problem = examine(name, job, context)
     if problem.status == "fail" or not (is_planning(job) or problem.status == "pass"):
         return _as_ours(problem, job)
@@ -216,8 +228,6 @@ def _no_config(name: str, job: Job, context: Context) -> Outcome:
 
 
 def _as_ours(problem: Outcome, job: Job) -> Outcome:
-    from trainworthy.checks.speed.trial_inputs import as_ours
-
     return as_ours(problem, "checkpoint.files", job)
 
 
@@ -243,7 +253,7 @@ def _unavailable(error: Exception, requirement: str, job: Job) -> Outcome:
 
 def _unbuilt(problem: Outcome, config: Config, job: Job, target: Target) -> Outcome:
     """A model that cannot be built still has a lower bound, if its weight files are here."""
-    from trainworthy.checks.fit.result import Setting, judge_bound
+    from trainworthy.checks.fit.result import judge_bound
     from trainworthy.checks.fit.source import stored_parameters
     from trainworthy.estimate.memory import rough_outline
 
@@ -251,9 +261,7 @@ def _unbuilt(problem: Outcome, config: Config, job: Job, target: Target) -> Outc
     if not parameters or problem.status != "warn":
         return problem
     job, assumed = complete(job, config, None)
-    setting = Setting(
-        target, is_planning(job), is_named(job), assumed, tuple(unmodelled(job, config))
-    )
+    setting = _setting(job, config, target, assumed)
     cause = problem.summary[0].lower() + problem.summary[1:].rstrip(".")
     return judge_bound(job, setting, rough_outline(job, parameters), cause, problem.fix or "")
 

@@ -32,12 +32,13 @@ class Setting(NamedTuple):
     is_named: bool = True  # else a pass takes only its group's line
     assumed: tuple[str, ...] = ()  # options that were not given
     unmodelled: tuple[str, ...] = ()
+    may_save_state: bool = False  # else what is unmodelled saves only activations
 
-    @property
-    def doubts(self) -> list[str]:
+    def doubts(self, state_fits: bool) -> list[str]:
         """Why the job may be smaller than what was traced, so that a preflight must not fail."""
         doubts = ["fp32 was assumed"] * ("dtype" in self.assumed)
-        doubts += [f"{listing(self.unmodelled)} may take less"] * bool(self.unmodelled)
+        if self.unmodelled and (state_fits or self.may_save_state):
+            doubts.append(f"{listing(self.unmodelled)} may take less")
         return [] if self.is_planning else doubts
 
 
@@ -104,7 +105,8 @@ def judge_fit(
         )
         return _outcome("warn", summary, fix, None, setting, rows, data)
     summary = f"It does not fit {room}: {found}, and with the margin it needs {needed}."
-    return _too_large(summary, fix, setting, rows, data)
+    state_fits = memory.lower_bound(job, outline).grade(target.memory_bytes) != "no"
+    return _too_large(summary, fix, setting, state_fits, rows, data)
 
 
 def judge_bound(job: Job, setting: Setting, outline: Outline, cause: str, fix: str) -> Outcome:
@@ -119,18 +121,24 @@ def judge_bound(job: Job, setting: Setting, outline: Outline, cause: str, fix: s
     if target.memory_bytes is not None and bound.grade(target.memory_bytes) == "no":
         data |= {"verdict": "no", "max_batch_size": 0}
         fix = f"use a device with over {format_size(bound.needed_bytes)}, or LoRA or sharding"
-        return _too_large(f"It does not fit {_room(target)}. {found}", fix, setting, rows, data)
+        summary = f"It does not fit {_room(target)}. {found}"
+        return _too_large(summary, fix, setting, False, rows, data)
     return _outcome("warn", found, fix, None, setting, rows, data)
 
 
 def _too_large(
-    summary: str, fix: str, setting: Setting, rows: list[Row], data: dict[str, Any]
+    summary: str,
+    fix: str,
+    setting: Setting,
+    state_fits: bool,
+    rows: list[Row],
+    data: dict[str, Any],
 ) -> Outcome:
-    if not setting.doubts:
+    if not (doubts := setting.doubts(state_fits)):
         return _outcome("fail", summary, fix, None, setting, rows, data)
     if "dtype" in setting.assumed:
         fix = f"give the job's --dtype; if it is fp32, {fix}"
-    summary += f" But {listing(setting.doubts)}, so the job may be smaller."
+    summary += f" But {listing(doubts)}, so the job may be smaller."
     return _outcome("warn", summary, fix, None, setting, rows, data)
 
 

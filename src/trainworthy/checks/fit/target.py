@@ -50,9 +50,9 @@ def find_target(job: Job, nvml: Mapping[str, Any]) -> Target:
     from trainworthy.probes.device_memory import free_bytes
     from trainworthy.probes.torch_kernels import find_accelerators
 
-    asked = "cpu" if job.device == "auto" and job.gpus == 0 else job.device
-    devices = ["cpu"] if asked == "cpu" else choose_devices(asked, find_accelerators()["found"])
-    if not devices or (devices == ["cpu"] and asked == "auto" and job.gpus):
+    found = {} if job.device == "cpu" else find_accelerators()["found"]
+    devices = choose_devices(job.device, found, job.gpus)
+    if not devices or (devices == ["cpu"] and job.device == "auto" and job.gpus):
         return Target("a GPU", on_gpu=True)
     device, free = devices[0], free_bytes(devices[0])
     if device != "cpu":

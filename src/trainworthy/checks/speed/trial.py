@@ -56,8 +56,7 @@ def trial(job: Job, context: Context) -> Iterator[Outcome]:
     if job.seq_len == 1:
         yield skipped("a row of one token leaves nothing to predict")
         return
-    from trainworthy.probes.device_memory import free_bytes
-    from trainworthy.probes.trial import release
+    from trainworthy.probes.device_memory import free_bytes, release
 
     device, facts = str(usable[0].subject), usable[0].data
     if is_stand_in := not job.model:
@@ -89,7 +88,7 @@ def with_stand_in(job: Job, device: str, free_bytes: int | None) -> Job:
 def _try(
     name: str, is_stand_in: bool, job: Job, device: str, facts: Mapping[str, Any], context: Context
 ) -> Outcome:
-    from trainworthy.checks.speed.trial_inputs import find_source, positions_of
+    from trainworthy.checks.speed.trial_inputs import broken_library, find_source, positions_of
     from trainworthy.probes.device_memory import free_bytes, is_out_of_memory, ram_limit
     from trainworthy.probes.optimizers import UnavailableError
     from trainworthy.probes.training_step import NotALanguageModelError
@@ -109,6 +108,9 @@ def _try(
                 seq_len=job.seq_len or min(usual, positions_of(source) or usual),
                 lora_rank=source.adapter_rank or job.lora_rank,
             )
+            needs_peft = source.config and (job.lora_rank or source.adapter)
+            if needs_peft and (problem := broken_library("peft", job, context)):
+                return problem
             free = free_bytes(device)  # less, now that the libraries are loaded
             if device == "cpu":
                 cleanup.enter_context(ram_limit(free))

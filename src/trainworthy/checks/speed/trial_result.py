@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from trainworthy.checks.speed.words import attention_words, count, duration, figure, flop_rate
+from trainworthy.checks.speed.words import attention_words, count, duration, flop_rate
 from trainworthy.job import Job
 from trainworthy.outcome import Outcome, failed, passed, warned
-from trainworthy.units import format_size, plural
+from trainworthy.units import figure, format_size, plural
 
 if TYPE_CHECKING:
     from trainworthy.probes.trial import Measurement

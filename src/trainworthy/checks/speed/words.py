@@ -1,11 +1,6 @@
 """Rates, counts and durations as people say them."""
 
-from trainworthy.units import plural
-
-
-def figure(value: float) -> str:
-    """At least three significant digits, and no exponent: `12,480`, `31.5`, `0.0412`."""
-    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:.3g}"
+from trainworthy.units import figure, plural
 
 
 def flop_rate(flops_per_second: float) -> str:
