@@ -78,3 +78,17 @@ def test_warnings_as_errors_do_not_stop_the_run(capsys):
         warnings.simplefilter("error")
         assert Monitor().step(loss=math.inf)["loss"] == math.inf
     assert "not finite" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("first", "others", "advice"), [(10, 0, "persistent_workers=True"), (1, 1, "more workers")]
+)
+def test_the_advice_depends_on_where_the_wait_is(clock, first, others, advice):
+    def loader():
+        yield from clock.slow([0], first)
+        yield from clock.slow(range(9), others)
+
+    monitor = Monitor(clock=clock, reporters=[])
+    batches = (batch for _ in range(3) for batch in monitor.batches(loader()))
+    with pytest.warns(RuntimeWarning, match=advice):
+        assert len([train(monitor, clock, 1) for _ in batches]) == 30

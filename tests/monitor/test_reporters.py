@@ -1,4 +1,5 @@
 import argparse
+import io
 import json
 import math
 import subprocess
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tqdm import tqdm
 
 from support.monitoring import train
 from trainworthy import Monitor, UsageError
@@ -47,6 +49,27 @@ def test_the_console(capsys, sample_run):
         "400 TFLOP/s  MFU 40.4%  memory 60 GiB (75%)  reserved 70 GiB (88%)  grad_norm 0.5"
     )
     assert last == "step     6  val_loss 2.2500  accuracy 0.75"
+
+
+def test_the_console_says_when_a_rate_is_one_devices_share(monkeypatch, capsys, clock):
+    hardware = Hardware("cpu", Reading, devices=2)
+    monkeypatch.setattr("trainworthy.monitor.loop.find_hardware", lambda *_: hardware)
+    train(Monitor(clock=clock), clock, 1, tokens=256)
+    assert "128 tokens/s per device" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("is_terminal", "before"), [(False, "\n"), (True, "\r")])
+def test_the_console_keeps_clear_of_a_progress_bar(monkeypatch, is_terminal, before):
+    class Stream(io.StringIO):
+        def isatty(self):
+            return is_terminal
+
+    log = Stream()
+    monkeypatch.setattr(sys, "stdout", log)
+    monkeypatch.setattr(sys, "stderr", log)
+    with tqdm(total=2):
+        Monitor().step(loss=1)
+    assert f"{before}step     1  loss" in log.getvalue()
 
 
 def test_tensorboards_reader_reads_the_events(sample_run):

@@ -29,7 +29,7 @@ class TrainworthyCallback(TrainerCallback):
         self._undo = ExitStack()
         self._loss: Any = None
         self._tokens: Any = None
-        self._sharers = 1
+        self._sharers, self._is_new_epoch = 1, False
         self._slots = self._slot_widths = 0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
@@ -47,7 +47,10 @@ class TrainworthyCallback(TrainerCallback):
         for size in ("get_tp_size", "get_cp_size"):
             self._sharers *= getattr(trainer, size, lambda: 1)()
         self._wrap(trainer, "training_step", functools.partial(self._see_batch, monitor))
-        self._wrap(trainer, "get_batch_samples", functools.partial(_time_wait, monitor))
+        self._wrap(trainer, "get_batch_samples", functools.partial(self._time_wait, monitor))
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        self._is_new_epoch = True
 
     def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         if (monitor := self._monitor) is None:
@@ -97,6 +100,13 @@ class TrainworthyCallback(TrainerCallback):
             self._loss = loss.detach().float() + (0 if self._loss is None else self._loss)
         return loss
 
+    def _time_wait(self, monitor: Monitor, method: Any, *arguments: Any, **named: Any) -> Any:
+        asked = monitor._clock()
+        batches = method(*arguments, **named)
+        monitor._add_wait(monitor._clock() - asked, self._is_new_epoch)
+        self._is_new_epoch = False
+        return batches
+
     def _count_tokens(self, inputs: Any) -> None:
         if not isinstance(inputs, Mapping):
             return
@@ -109,13 +119,6 @@ class TrainworthyCallback(TrainerCallback):
             self._tokens = tokens if self._tokens is None else self._tokens + tokens
             self._slots += ids.numel()
             self._slot_widths += ids.numel() * ids.shape[-1]
-
-
-def _time_wait(monitor: Monitor, method: Any, *arguments: Any, **named: Any) -> Any:
-    asked = monitor._clock()
-    batches = method(*arguments, **named)
-    monitor._add_wait(monitor._clock() - asked)
-    return batches
 
 
 def _calling_trainer() -> Any:

@@ -14,6 +14,7 @@ class Window(NamedTuple):
     steps: int
     seconds: float
     data_seconds: float | None
+    first_batch_seconds: float  # the part of it that began a pass over the loader
     has_validated: bool
     loss: float | None
     loss_max: float | None
@@ -32,6 +33,7 @@ def combine(windows: Sequence[Window]) -> Window:
         steps=windows[0].steps,
         seconds=max(window.seconds for window in timed),
         data_seconds=_known(max, (window.data_seconds for window in windows)),
+        first_batch_seconds=max(window.first_batch_seconds for window in windows),
         has_validated=timed[0].has_validated,
         loss=_known(_mean, (window.loss for window in windows)),
         loss_max=_known(largest, (window.loss_max for window in windows)),

@@ -72,10 +72,15 @@ class Health:
         share, seconds = metrics["data_share"] or 0, metrics["data_seconds"] or 0
         if not self._starved.lasts(share >= STARVED_SHARE, window):
             return None
+        fix = "Give the loader more workers, or prepare the data beforehand."
+        if window.first_batch_seconds > seconds * window.steps / 2:
+            fix = (
+                "Most of that was for the first batch of a pass over the loader, so keep its "
+                "workers between passes with persistent_workers=True."
+            )
         return (
             f"the loop spent {share:.0%} of its time waiting for data ({seconds:.3g} s a step) "
-            f"{_during(metrics, window.steps)}, which starves the device. Give the loader more "
-            "workers, or prepare the data beforehand."
+            f"{_during(metrics, window.steps)}, which starves the device. {fix}"
         )
 
     def _slowdown(self, metrics: Metrics, window: Window) -> str | None:

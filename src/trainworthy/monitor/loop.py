@@ -33,6 +33,8 @@ from trainworthy.monitor.settings import plain_config, without_secrets
 
 Batch = TypeVar("Batch")
 
+_NO_WAIT = (0.0, 0.0)  # seconds for all batches, and for the first of each pass over the loader
+
 
 class Monitor:
     """Logs a training loop's loss, speed and memory, and warns once of each sign of trouble.
@@ -98,7 +100,7 @@ class Monitor:
                 self._watch = PrecisionWatch(model)
 
         self._times_data = self._has_validated = False
-        self._waited = self._waited_by_last_step = 0.0
+        self._waited = self._waited_by_last_step = _NO_WAIT
         self._window_start = self._last_step_end = clock()
 
     def __enter__(self) -> Monitor:
@@ -115,12 +117,12 @@ class Monitor:
 
     def batches(self, loader: Iterable[Batch]) -> Iterator[Batch]:
         """The loader's batches; the wait for each goes into `data_seconds`."""
-        asked = self._clock()
+        asked, is_first = self._clock(), True
         for batch in loader:
-            self._add_wait(self._clock() - asked)
+            self._add_wait(self._clock() - asked, is_first)
             yield batch
             del batch  # or it would stay on the device while the next one is loaded
-            asked = self._clock()
+            asked, is_first = self._clock(), False
 
     def step(self, /, loss: Any = None, tokens: Any = None, **metrics: Any) -> Metrics | None:
         """Record one optimizer step, with this rank's tokens in all of its micro-batches.
@@ -165,9 +167,9 @@ class Monitor:
         if self._watch:
             self._watch.stop()
 
-    def _add_wait(self, seconds: float) -> None:
+    def _add_wait(self, seconds: float, is_first: bool) -> None:
         self._times_data = True
-        self._waited += seconds
+        self._waited = (self._waited[0] + seconds, self._waited[1] + seconds * is_first)
 
     def _leave_out_time_since_last_step(self) -> None:
         now = self._clock()
@@ -216,7 +218,8 @@ class Monitor:
         window = Window(
             steps=steps,
             seconds=float(now - self._window_start),
-            data_seconds=float(self._waited) if self._times_data else None,
+            data_seconds=float(self._waited[0]) if self._times_data else None,
+            first_batch_seconds=float(self._waited[1]),
             has_validated=self._has_validated,
             loss=loss.mean if loss else None,
             loss_max=loss.largest if loss else None,
@@ -226,7 +229,7 @@ class Monitor:
             named={name: summary.mean for name, summary in named.items() if summary},
         )
         self._window_start = self._last_step_end = now
-        self._waited = self._waited_by_last_step = 0.0
+        self._waited = self._waited_by_last_step = _NO_WAIT
         self._logged_step, self._has_validated = self._step, False
         return window
 
@@ -310,6 +313,7 @@ class Monitor:
         config = {
             "device": self._hardware.name,
             "ranks": ranks.rank_count(),
+            "device_count": ranks.rank_count() * self._hardware.devices,
             "seq_len": self._seq_len,
             "flops_per_token": self._flops_per_token,
             "flops_formula": flops.FORMULA if is_counted else None,

@@ -3,9 +3,11 @@
 import json
 import math
 import os
+import sys
 import textwrap
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -25,17 +27,19 @@ class Console:
     """One line a log, without what is unknown."""
 
     def __init__(self, prefix: str = "") -> None:
-        self._prefix = prefix
+        self._prefix, self._has_several_devices = prefix, False
 
     def config(self, config: dict[str, Any]) -> None:
-        """Too long for a console."""
+        """It is too long to print."""
+        self._has_several_devices = config.get("device_count", 1) != 1
 
     def log(self, metrics: Metrics, step: int) -> None:
         known = {name: value for name, value in metrics.items() if value is not None}
-        line = "  ".join(
-            filter(None, (_words(name, value, known) for name, value in known.items()))
-        )
-        print(self._prefix + line, flush=True)
+        words = {name: _words(name, value, known) for name, value in known.items()}
+        if self._has_several_devices and "tokens_per_second" in words:
+            words["tokens_per_second"] += " per device"
+        with _clear_of_progress_bars():
+            print(self._prefix + "  ".join(filter(None, words.values())), flush=True)
 
     def close(self) -> None:
         """The stream is the job's."""
@@ -64,6 +68,19 @@ def _words(name: str, value: float, known: Metrics) -> str:
         return f"{printable(name).encode('ascii', 'backslashreplace').decode()} {value:.4g}"
     share = known.get(name.replace("_bytes", "_share")) if name.endswith("_bytes") else None
     return _WORDS[name](value) + ("" if share is None else f" ({share:.0%})")
+
+
+def _clear_of_progress_bars() -> AbstractContextManager[object]:
+    """tqdm leaves its line open. A terminal's bar is drawn again below, and a log's is ended."""
+    tqdm: Any = getattr(sys.modules.get("tqdm"), "tqdm", None)
+    bars = list(getattr(tqdm, "_instances", ()))
+    streams = [bar.fp for bar in bars if hasattr(bar, "sp")]  # a notebook's widget prints nothing
+    if streams and getattr(streams[0], "isatty", bool)():
+        redrawing: AbstractContextManager[object] = tqdm.external_write_mode()
+        return redrawing
+    if streams:
+        print(file=streams[0], flush=True)
+    return nullcontext()
 
 
 class JsonLines:
