@@ -14,7 +14,7 @@ from trainworthy.estimate import memory
 from trainworthy.estimate.flops import unwrap
 from trainworthy.estimate.memory import Outline, Prediction, Trace, Weight
 from trainworthy.facts.checkpoints import NOT_TEXT
-from trainworthy.job import Job
+from trainworthy.job import Job, Launch
 from trainworthy.numerics.arithmetic import back_end_name
 from trainworthy.probes import training_step
 from trainworthy.probes.fake_tensors import FakeMode, make_fake, real_paths
@@ -167,6 +167,7 @@ def _model_options(job: Job) -> Job:
         attention=attention if attention in ("eager", "math") else None,
         gradient_checkpointing=job.gradient_checkpointing,
         lora_rank=job.lora_rank,
+        launch=Launch(lora_targets=job.launch.lora_targets),
         trust_remote_code=job.trust_remote_code,
     )
 

@@ -6,6 +6,7 @@ loss = step([Batch(ids, ids)] * (job.grad_accum or 1))
 """
 
 import inspect
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -20,10 +21,11 @@ from trainworthy.job import Job
 from trainworthy.models.config import BACK_ENDS
 from trainworthy.models.decoder import Decoder
 from trainworthy.models.layers import only_back_end
-from trainworthy.models.lora import add_lora
+from trainworthy.models.lora import LoraLinear, add_lora
 from trainworthy.models.loss import fused_loss
 from trainworthy.numerics.arithmetic import back_end_name
 from trainworthy.probes.optimizers import UnavailableError
+from trainworthy.units import listing
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -35,6 +37,11 @@ class Batch(NamedTuple):
 
 class NotALanguageModelError(ValueError):
     """The step feeds a model tokens, and this one takes something else."""
+
+
+class NoLoraTargetError(ValueError):
+    def __init__(self, job: Job) -> None:
+        super().__init__(f"no layer matches LoRA's {listing(job.launch.lora_targets)}")
 
 
 def weight_dtype(job: Job) -> torch.dtype:
@@ -110,6 +117,7 @@ def adapt(model: Any, job: Job) -> nn.Module:
         model.model.gradient_checkpointing = job.gradient_checkpointing
         if job.lora_rank:
             add_lora(model, job.lora_rank)
+            _keep_targeted_adapters(model, job)
         return model.train()
     if job.gradient_checkpointing:
         enable = getattr(model, "activation_checkpointing_enable", None)  # its newer name
@@ -119,10 +127,37 @@ def adapt(model: Any, job: Job) -> nn.Module:
             from peft import LoraConfig, get_peft_model
         except ImportError:
             raise UnavailableError("LoRA", "peft") from None
-        lora = LoraConfig(r=job.lora_rank, target_modules="all-linear", lora_dropout=0.0)
-        model = get_peft_model(model, lora)
+        lora = LoraConfig(r=job.lora_rank, target_modules=lora_targets(job), lora_dropout=0.0)
+        try:
+            model = get_peft_model(model, lora)
+        except ValueError as error:
+            if job.launch.lora_targets and "not found in the base model" in str(error):
+                raise NoLoraTargetError(job) from None
+            raise
     adapted: nn.Module = model.train()
     return adapted
+
+
+def lora_targets(job: Job) -> str | list[str]:
+    """As peft takes them: the ends of layers' names, or one pattern for the whole name."""
+    targets = list(job.launch.lora_targets)
+    if not targets or {"all", "all-linear"} & {*targets}:
+        return "all-linear"
+    return targets[0] if len(targets) == 1 and not re.fullmatch(r"[\w.]+", targets[0]) else targets
+
+
+def _keep_targeted_adapters(model: Decoder, job: Job) -> None:
+    if (targets := lora_targets(job)) == "all-linear":
+        return
+    if not isinstance(targets, str):
+        targets = rf"(.*\.)?({'|'.join(map(re.escape, targets))})"
+    adapted = {name: each for name, each in model.named_modules() if isinstance(each, LoraLinear)}
+    others = [name for name in adapted if not re.fullmatch(targets, name)]
+    if len(others) == len(adapted):
+        raise NoLoraTargetError(job)
+    for name in others:
+        parent, _, child = name.rpartition(".")
+        setattr(model.get_submodule(parent), child, adapted[name].base_layer)
 
 
 def block_lists(model: nn.Module) -> list[nn.ModuleList]:

@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -38,7 +38,7 @@ class Source(NamedTuple):
     config: Any = None  # of transformers; None for a built-in model
     weights: Path | None = None  # None for random ones
     adapter: Path | None = None
-    adapter_rank: int | None = None
+    adapter_settings: Mapping[str, Any] | None = None
     why_random: str = ""
     is_stand_in: bool = False  # the job names no model
 

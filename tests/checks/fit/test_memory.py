@@ -11,7 +11,7 @@ from support.servers import Hub
 from trainworthy.checks.fit.memory import memory, unmodelled, why_no_fit
 from trainworthy.checks.fit.target import Target, find_target
 from trainworthy.context import Context
-from trainworthy.job import Job
+from trainworthy.job import Job, Launch
 from trainworthy.units import GIB, MIB
 
 CONFIG = {**TINY_LLAMA, "model_type": "llama"}
@@ -213,3 +213,22 @@ def test_a_library_that_does_not_import_is_named(monkeypatch, library):
     break_import(monkeypatch, library)
     outcome = fit(write(), lora_rank=2)
     assert (outcome.status, outcome.summary.startswith(f"{library} is installed")) == ("fail", True)
+
+
+@pytest.mark.parametrize("model", ["model", "llama3:layers=2,hidden=32,heads=2,mlp=64,vocab=64"])
+@pytest.mark.parametrize(
+    ("targets", "trained"),
+    [(["q_proj"], 256), ([r".*\.0\..*[qo]_proj"], 256), (["q_proj", "o_proj"], 512), (["x"], None)],
+)
+def test_lora_is_on_the_layers_that_the_job_names(model, targets, trained):
+    write()
+    outcome = fit(model, lora_rank=2, launch=Launch(lora_targets=targets))
+    assert outcome.data.get("trainable_parameters") == trained
+    assert trained or (outcome.status, "no layer matches" in outcome.summary) == ("skip", True)
+
+
+def test_without_targets_every_linear_layer_is_assumed():
+    assumed = fit(write(), lora_rank=2).data
+    named = fit("model", lora_rank=2, launch=Launch(lora_targets=["all"])).data
+    assert assumed["trainable_parameters"] == named["trainable_parameters"] > 512
+    assert ["(assumed)" in "".join(each["details"]) for each in (assumed, named)] == [True, False]

@@ -18,6 +18,7 @@ from trainworthy import Job, Result
 from trainworthy.checks.speed.trial import blame, judge_cost, trial, with_stand_in
 from trainworthy.checks.speed.trial_result import Setting, judge_trial
 from trainworthy.context import Context
+from trainworthy.job import Launch
 from trainworthy.probes.device_memory import is_out_of_memory, ram_limit
 from trainworthy.probes.trial import Measurement, Outline, Source, outline
 from trainworthy.units import GIB, MIB
@@ -28,11 +29,11 @@ CPU = Result(
 )
 
 
-def try_out(model=TINY, **options):
+def try_out(model=TINY, launch=(), **options):
     """The check, in this process."""
     options = {"select": "speed.trial", "seq_len": 16, "steps": 2, **options}
     context = Context(earlier={"torch.device": [CPU]}, variables=dict(os.environ))
-    (outcome,) = trial(Job.from_dict({"model": model, **options}), context)
+    (outcome,) = trial(Job.from_dict({"model": model, **options}, launch), context)
     return outcome
 
 
@@ -189,6 +190,13 @@ def test_an_adapter_trains_on_its_base():
     get_peft_model(base, LoraConfig(r=2, target_modules=["q_proj"])).save_pretrained("adapter")
     outcome = try_out("adapter")
     assert (outcome.status, outcome.data["trainable_parameters"]) == ("pass", 256)
+    assert "LoRA of rank 2 on q_proj" in "".join(outcome.data["details"])
+
+
+@pytest.mark.parametrize(("target", "status"), [("q_proj", "pass"), ("query_key_value", "skip")])
+def test_lora_is_on_the_layers_that_the_job_names(target, status):
+    outcome = try_out(lora_rank=2, launch=Launch(lora_targets=[target]))
+    assert (outcome.status, outcome.data.get("trainable_parameters", 128)) == (status, 128)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from trainworthy import fixes
 from trainworthy.checks.gpu.inventory import COLLECTOR
-from trainworthy.checks.speed.trial_inputs import MODELS, as_ours, broken_library, examine
+from trainworthy.checks.speed.trial_inputs import (
+    MODELS,
+    as_ours,
+    broken_library,
+    examine,
+    with_adapter,
+)
 from trainworthy.context import Context
 from trainworthy.errors import UsageError, describe_error
 from trainworthy.facts import checkpoints, hub
@@ -124,7 +130,7 @@ def _trace(
     from trainworthy.estimate import memory, planning
     from trainworthy.probes.memory_trace import Tracer
     from trainworthy.probes.optimizers import UnavailableError
-    from trainworthy.probes.training_step import NotALanguageModelError
+    from trainworthy.probes.training_step import NoLoraTargetError, NotALanguageModelError
 
     positions = checkpoints.config_facts(model.to_dict())["positions"] if config else None
     job, assumed = complete(job, config, positions)
@@ -135,6 +141,8 @@ def _trace(
         outline = tracer.outline(job)
     except UnavailableError as error:
         return _unavailable(error, error.requirement, job)
+    except NoLoraTargetError as error:
+        return skipped(f"no prediction: {error}")
     except Exception as error:
         return _cannot_build(error, config, job)
     if (learned := tracer.learned_positions(job)) and (job.seq_len or 0) > learned:
@@ -169,8 +177,8 @@ def complete(job: Job, config: Config | None, positions: int | None) -> tuple[Jo
     from trainworthy.estimate.planning import USUAL_RANK
 
     if config:
-        rank, quantize = config.adapter_rank or job.lora_rank, job.quantize or config.quantize
-        job = replace(job, lora_rank=rank, quantize=quantize)
+        job = with_adapter(job, config.adapter_settings)
+        job = replace(job, quantize=job.quantize or config.quantize)
     usual: dict[str, Any] = {
         "dtype": "fp32",
         "batch_size": 1,

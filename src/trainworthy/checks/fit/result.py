@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from trainworthy.checks.speed.words import attention_words, count
+from trainworthy.checks.speed.words import attention_words, count, lora_words
 from trainworthy.estimate import memory
 from trainworthy.estimate.memory import Outline, Prediction, Trace, device_count, sharding_of
 from trainworthy.job import Job, flag_of
@@ -206,7 +206,7 @@ def _job_rows(job: Job, outline: Outline) -> Iterator[Row]:
         job.attention and attention_words(job.attention),
         job.gradient_checkpointing and "checkpointing",
         job.fused_loss and "fused loss",
-        job.lora_rank and f"LoRA of rank {job.lora_rank}",
+        job.lora_rank and lora_words(job.lora_rank, job.launch.lora_targets),
     ]
     yield "step", ", ".join(str(each) for each in words if each)
 

@@ -27,7 +27,7 @@ class Config(NamedTuple):
     settings: dict[str, Any]
     files: Files
     path: Path | None  # None for one on the Hub
-    adapter_rank: int | None = None
+    adapter_settings: dict[str, Any] | None = None
 
     @property
     def quantize(self) -> str | None:
@@ -65,10 +65,10 @@ def find_config(name: str, job: Job, context: Context, is_base: bool = False) ->
     found = None if settings is None else Config(settings, files, folder and folder / config_name)
     if adapter is None:
         return found
-    base, rank = adapter.get("base_model_name_or_path"), adapter.get("r")
+    base = adapter.get("base_model_name_or_path")
     if found is None and base and isinstance(base, str):
         found = find_config(base, job, context, is_base=True)
-    return found and found._replace(adapter_rank=rank if type(rank) is int and rank > 0 else None)
+    return found and found._replace(adapter_settings=adapter)
 
 
 def _remote_files(repo_id: str, context: Context) -> Files:

@@ -78,6 +78,7 @@ def with_stand_in(job: Job, device: str, free_bytes: int | None) -> Job:
         room = min(room, STAND_INS[2][0])
     name, batch_size, seq_len = next(rest for needed, *rest in STAND_INS if room >= needed)
     changes: dict[str, Any] = {"model": (name,), "batch_size": batch_size, "seq_len": seq_len}
+    changes["launch"] = job.launch._replace(lora_targets=())  # they name another model's layers
     if is_asked_for(job):  # otherwise the job's sizes are those of a model that is not here
         changes["batch_size"] = job.batch_size or batch_size
         changes["seq_len"] = job.seq_len or seq_len
@@ -88,10 +89,15 @@ def with_stand_in(job: Job, device: str, free_bytes: int | None) -> Job:
 def _try(
     name: str, is_stand_in: bool, job: Job, device: str, facts: Mapping[str, Any], context: Context
 ) -> Outcome:
-    from trainworthy.checks.speed.trial_inputs import broken_library, find_source, positions_of
+    from trainworthy.checks.speed.trial_inputs import (
+        broken_library,
+        find_source,
+        positions_of,
+        with_adapter,
+    )
     from trainworthy.probes.device_memory import free_bytes, is_out_of_memory, ram_limit
     from trainworthy.probes.optimizers import UnavailableError
-    from trainworthy.probes.training_step import NotALanguageModelError
+    from trainworthy.probes.training_step import NoLoraTargetError, NotALanguageModelError
 
     source, free = None, free_bytes(device)
     try:
@@ -103,10 +109,9 @@ def _try(
             source = found._replace(is_stand_in=is_stand_in)
             usual = CPU_SEQ_LEN if device == "cpu" else GPU_SEQ_LEN
             job = replace(
-                job,
+                with_adapter(job, source.adapter_settings),
                 batch_size=job.batch_size or 1,
                 seq_len=job.seq_len or min(usual, positions_of(source) or usual),
-                lora_rank=source.adapter_rank or job.lora_rank,
             )
             needs_peft = source.config and (job.lora_rank or source.adapter)
             if needs_peft and (problem := broken_library("peft", job, context)):
@@ -117,6 +122,8 @@ def _try(
             return _run(source, job, device, facts, free, context)
     except NotALanguageModelError as error:
         return skipped(f"{error}, and the trial trains on tokens")
+    except NoLoraTargetError as error:
+        return skipped(f"{error}, so there is no step to time")
     except UnavailableError as error:
         summary = f"{error}, which {job.python} lacks, so the job cannot start."
         return failed(summary, fix=fixes.pip_install(job.python, error.requirement))

@@ -65,10 +65,18 @@ def find_source(name: str, job: Job, context: Context, cleanup: ExitStack) -> So
         return source
     adapter = Path(facts["folder"])
     settings = checkpoints.read_json(LocalFiles(adapter), checkpoints.ADAPTER_CONFIG) or {}
-    rank = settings.get("r")
     if settings.get("task_type") not in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"):
         source = source._replace(weights=None, why_random="it is trained as a language model here")
-    return source._replace(adapter=adapter, adapter_rank=rank if isinstance(rank, int) else None)
+    return source._replace(adapter=adapter, adapter_settings=settings)
+
+
+def with_adapter(job: Job, settings: Mapping[str, Any] | None) -> Job:
+    """The job with the rank and the targets of the adapter that it trains on, if there is one."""
+    if not settings or type(rank := settings.get("r")) is not int or rank < 1:
+        return job
+    targets = settings.get("target_modules") or []
+    names = tuple(map(str, targets if isinstance(targets, list) else [targets]))
+    return replace(job, lora_rank=rank, launch=job.launch._replace(lora_targets=names))
 
 
 def _can_be_built(found: Outcome) -> bool:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from trainworthy.checks.speed.words import attention_words, count, duration, flop_rate
+from trainworthy.checks.speed.words import attention_words, count, duration, flop_rate, lora_words
 from trainworthy.job import Job
 from trainworthy.outcome import Outcome, failed, passed, warned
 from trainworthy.units import figure, format_size, plural
@@ -150,7 +150,7 @@ def _step_words(job: Job, measured: Measurement) -> Iterator[str]:
     if job.gradient_checkpointing:
         yield "checkpointing"
     if job.lora_rank:
-        yield f"LoRA of rank {job.lora_rank}"
+        yield lora_words(job.lora_rank, job.launch.lora_targets)
     if job.fused_loss:
         yield "fused loss" if measured.is_loss_fused else "no fused loss (it is for causal models)"
     if job.compile:

@@ -1,6 +1,8 @@
-"""Rates, counts and durations as people say them."""
+"""Rates, counts, durations and the settings of a step, as people say them."""
 
-from trainworthy.units import figure, plural
+from collections.abc import Sequence
+
+from trainworthy.units import figure, listing, plural
 
 
 def flop_rate(flops_per_second: float) -> str:
@@ -30,6 +32,10 @@ def duration(seconds: float) -> str:
 
 def attention_words(name: str) -> str:
     return name if "attention" in name else f"{name} attention"
+
+
+def lora_words(rank: int, targets: Sequence[str]) -> str:
+    return f"LoRA of rank {rank} on {listing(targets) or 'every linear layer (assumed)'}"
 
 
 def _scaled(value: float, prefixes: tuple[str, ...], unit: str) -> str:
