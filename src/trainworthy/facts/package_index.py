@@ -151,8 +151,10 @@ def _config_problem(listing: Ended) -> str | None:
     file = re.search(r"characters in (.+)\.|(?:file:|errors:|reading from) '(.+?)'", said)
     line = re.search(r"line:? +([0-9]+)", said)
     cause = f"has a mistake on line {line[1]}" if line else "cannot be loaded"
-    if re.search(r"invalid \S+ characters|\\ufeff|\\x00", said):
-        cause = "has a byte-order mark, or is not UTF-8"
+    if re.search(r"\\ufeff|\\x00", said):
+        cause = "has a byte-order mark, or is UTF-16"
+    elif encoding := re.search(r"invalid (\S+) characters", said):
+        cause = f"is not in the locale's encoding, {encoding[1]}"
     return f"pip's configuration{f' in {file[1] or file[2]}' if file else ''} {cause}"
 
 
@@ -162,7 +164,8 @@ def _settings(listing: str, variables: Mapping[str, str]) -> dict[str, tuple[str
     for section in _SECTIONS:
         for name, value in re.findall(rf"^{section}\.([\w-]+)=(.+)$", listing, re.MULTILINE):
             with suppress(ValueError, SyntaxError):
-                settings[name] = (str(ast.literal_eval(value)), f"pip's {section}.{name}")
+                if text := str(ast.literal_eval(value)):  # pip passes an empty one over
+                    settings[name] = (text, f"pip's {section}.{name}")
     for name, value in variables.items():
         if name.startswith("PIP_") and value:
             settings[name.removeprefix("PIP_").lower().replace("_", "-")] = (value, name)

@@ -99,6 +99,12 @@ def test_wandbs_settings_as_windows_saves_them(encoding):
     assert statuses(Launch(wandb="yes")) == ["pass"]
 
 
+def test_a_mode_that_only_looks_offline_is_named():
+    context = Context(variables={"HOME": str(Path.cwd()), "WANDB_MODE": '"offline"'})
+    (outcome,) = present(Job(launch=Launch(wandb="yes")), context)
+    assert (outcome.status, "knows no mode '\"offline\"'" in outcome.summary) == ("fail", True)
+
+
 WORDS = st.sampled_from([b"machine ", b"macdef ", b"[default]\n", b"mode=", b"\n", b'"', b" "])
 
 

@@ -67,6 +67,7 @@ def test_with_no_pip_the_wheel_comes_from_uvs_index_and_must_import(net, bare):
     ("content", "cause"),
     [
         ("[global]\n".encode("utf-8-sig"), "has a byte-order mark"),
+        ("[global]\n".encode("utf-16"), "is not in the locale's encoding"),
         (b"[global]\nzq-secret\n", "has a mistake on line 2"),
     ],
 )

@@ -94,6 +94,8 @@ def _wandb_presence(job: Job, variables: Mapping[str, str]) -> Outcome:
         cause, fix = f" ({error})", f"mend that file; or {_WANDB_FIX}"
     if variables.get("WANDB_IDENTITY_TOKEN_FILE") or variables.get("WANDB_ANONYMOUS") == "must":
         return passed("it logs in without an API key", headline="wandb login")
+    if (mode := wandb.setting("mode", variables)).lower() not in ("", "online", "run", "shared"):
+        cause += f" (wandb knows no mode {mode[:40]!r})"
     found = f"The job logs to {WANDB} (wandb) and has no API key{cause}"
     return _absence(job, "WANDB_API_KEY", f"{found}, so it will crash or wait at a prompt.", fix)
 
