@@ -196,6 +196,14 @@ def test_local_ranks_run_a_plugin_once_and_end_with_sigterm(make_nodes):
     assert Path("ran").read_text() == "None\n"
 
 
+def test_without_torch_the_ranks_do_not_meet_and_the_job_does_not_fail(make_nodes, bare):
+    nodes = make_nodes(1)
+    flags = ("--processes", 2, "--python", bare.python, "--quick", "--select", "cluster")
+    run = nodes.finish(nodes.start(0, [*COMMAND, *nodes.flags, *flags]))
+    assert (run.exit_code, run.ids("fail", "error")) == (3, []), run.text
+    assert "--cluster needs torch" in run.result("cluster.rendezvous")["summary"]
+
+
 def test_local_ranks_share_the_node_checks(make_nodes):
     nodes = make_nodes(1)
     flags = ("--processes", 2, "--select", "machine.threads,torch.device")

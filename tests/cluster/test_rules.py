@@ -118,7 +118,7 @@ def test_ranks_against_gpus(launcher, ranks, gpus, status):
 )
 def test_interfaces(name, value, status):
     interfaces = {"lo": True, "eth0": True, "ib0": False}
-    (outcome,) = arrival.judge_interfaces({name: value}, interfaces, world_size=2)
+    (outcome,) = arrival.judge_interfaces({name: value}, interfaces, 2, "auto")
     assert outcome.status == status
 
 

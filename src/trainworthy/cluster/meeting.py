@@ -42,6 +42,7 @@ class Member:
         """A parent that `may_block` runs checks inline, and is silent while it does."""
         self.rank = rank
         self.signal: int | None = None
+        self.lacks_torch = False
         self.poll_seconds = max(0.01, rank.world_size / _POLLS_A_SECOND)
         self._pool = pool
         self._pulse = pulse
@@ -159,12 +160,15 @@ class Member:
 
     def _unreachable(self, cause: str) -> Outcome:
         rank = self.rank
+        if "No module named 'torch'" in cause:  # no fault of a job that does not use it
+            self.lacks_torch = True
+            return skipped(f"--cluster needs torch, which {self._pool.job.python} does not have")
         store = f"the store at {rank.address}, port {rank.port}"
         subject, fix = "rank 0", f"see that rank 0 runs there, and that port {rank.port} is open"
-        if "No module named 'torch" in cause or rank.problem:
+        if cause.startswith(("ImportError", "ModuleNotFoundError")) or rank.problem:
             summary = f"rank {rank.number} cannot meet the others: {cause}."
             subject = f"rank {rank.number}"
-            fix = "install torch, and start it with torchrun or srun"
+            fix = "start it with torchrun or srun, and with a torch that imports"
         elif self._opened_at is not None:
             summary = (
                 f"rank {rank.number} lost {store}, so rank 0 or its launcher is gone: {cause}."

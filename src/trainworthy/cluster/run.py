@@ -24,6 +24,7 @@ from trainworthy.engine.protocol import encode
 from trainworthy.engine.record import Record
 from trainworthy.engine.run import Interrupted, start_workers
 from trainworthy.engine.scheduler import Scheduler
+from trainworthy.engine.verdict import decide
 from trainworthy.errors import UsageError
 from trainworthy.facts.fabric import free_port
 from trainworthy.facts.ranks import Rank, host_name, read_rank
@@ -220,7 +221,11 @@ class _Run:
             step = self._joint[check_id]
             if not self._record.has(check_id) and (ruling := self._meeting.ruling(step)):
                 self._record.finished(step, [Result(id=check_id, **vars(o)) for o, _ in ruling])
-        return self._record.report(self._is_cut_short or bool(self._meeting.signal))
+        report = self._record.report(self._is_cut_short or bool(self._meeting.signal))
+        if not self._meeting.lacks_torch:
+            return report
+        gap = "the ranks were not checked together: --cluster needs torch"
+        return replace(report, verdict=decide(report.results, [gap]), notes=[gap, *report.notes])
 
     def _show(self, report: Report) -> None:
         by_check: dict[str, list[Result]] = {}

@@ -57,7 +57,8 @@ def test_an_unusual_but_healthy_machine_is_quiet():
         "HOME",
         *staged,
     ]
-    run = check("--output-dir", Path("new/run").absolute(), "--device", "cpu", prefix=prefix)
+    options = ("--output-dir", Path("new/run").absolute(), "--device", "cpu")
+    run = check(*options, "--loader-workers", "0", prefix=prefix)
     assert problems(run) == {}, run.text
     assert run.report["facts"]["machine"]["platform"] == "Slurm"
     assert (sorted(os.listdir()), os.listdir(long_temp)) == (["here", "hf", long_temp.name], [])
@@ -134,9 +135,10 @@ def test_a_file_system_without_locks_that_corrupts_files():
 def test_a_long_temporary_folder_fails_a_loader_and_nothing_is_left_there():
     with tempfile.TemporaryDirectory(prefix="t" * 100) as folder:
         run = check("--loader-workers", "2", env={"TMPDIR": folder})
+        unsure = run_check("--select", "machine.sockets", env={"TMPDIR": folder})
         assert os.listdir(folder) == []
     if sys.version_info < (3, 13):  # newer ones turn to /tmp
-        assert problems(run) == {"sockets": "fail"}
+        assert (problems(run), problems(unsure)) == ({"sockets": "fail"}, {"sockets": "warn"})
 
 
 def test_tight_limits_too_many_threads_and_no_compiler():

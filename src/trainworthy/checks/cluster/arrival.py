@@ -99,12 +99,16 @@ def port(job: Job, context: Context) -> Outcome:
     error = listen_error(rank.port)
     if error is None:
         return passed(f"port {rank.port} is free", port=rank.port)
-    state = "is in use" if error.errno == errno.EADDRINUSE else f"is refused ({error.strerror})"
+    state = describe_taken(error)
     return failed(
         f"port {rank.port} (MASTER_PORT) {state}, so rank 0 will stop and the others will hang.",
         fix=f"export MASTER_PORT={free_port()}  # on every node",
         port=rank.port,
     )
+
+
+def describe_taken(error: OSError) -> str:
+    return "is in use" if error.errno == errno.EADDRINUSE else f"is refused ({error.strerror})"
 
 
 @cluster_check("cluster.interface", where="tool")
@@ -117,16 +121,21 @@ def interface(job: Job, context: Context) -> Iterator[Outcome]:
     """
     from trainworthy.facts.fabric import read_interfaces
 
-    return judge_interfaces(context.variables, read_interfaces(), rank_in(context).world_size)
+    world_size = rank_in(context).world_size
+    return judge_interfaces(context.variables, read_interfaces(), world_size, job.device)
+
+
+def named_interfaces(variables: Mapping[str, str]) -> list[str]:
+    return [name for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if variables.get(name)]
 
 
 def judge_interfaces(
-    variables: Mapping[str, str], interfaces: Mapping[str, bool], world_size: int
+    variables: Mapping[str, str], interfaces: Mapping[str, bool], world_size: int, device: str
 ) -> Iterator[Outcome]:
     from trainworthy.facts.fabric import nccl_choice
 
     usable = [name for name, is_usable in interfaces.items() if is_usable]
-    names = [name for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if variables.get(name)]
+    names = named_interfaces(variables)
     if not names:
         yield skipped("no interface is named", applies=False)
     for name in names:
@@ -146,7 +155,8 @@ def judge_interfaces(
         elif len(chosen) > 1:
             fault = f"names {wrong[0]!r}, which is no interface"
         better = next((each for each in usable if not each.startswith(("lo", "docker"))), None)
-        yield (failed if world_size > 1 else warned)(
+        is_used = world_size > 1 and not (name.startswith("NCCL") and device == "cpu")
+        yield (failed if is_used else warned)(
             f"{name}={value} {fault} (usable here: {listing(usable) or 'none'}), so ranks cannot"
             " connect.",
             fix=fixes.command("export", f"{name}={better}") if better else f"unset {name}",
@@ -192,7 +202,8 @@ def rendezvous(job: Job, gathering: Gathering) -> Iterator[Outcome]:
 
     A job whose rank is missing waits, then says how many joined and not which. Here each rank signs
     in at torch's store under its own number. Under torchrun, a whole node that is missing keeps the
-    launcher from starting any rank, so nothing of this runs.
+    launcher from starting any rank, so nothing of this runs. Without torch in the job's interpreter
+    it is skipped, and the verdict is incomplete.
     """
     yield from _absences(gathering)
     if not gathering.absent:

@@ -7,6 +7,7 @@ from pathlib import Path
 from trainworthy.checks.machine.resources import whole_units
 from trainworthy.context import Context
 from trainworthy.facts import machine, platforms, writing
+from trainworthy.facts.frameworks import why_unused
 from trainworthy.facts.machine import Space
 from trainworthy.job import Job
 from trainworthy.outcome import Outcome, failed, passed, skipped, warned
@@ -18,6 +19,7 @@ CONTAINER_DEFAULT_BYTES = 64 * MIB
 PREFETCHED_BATCHES = 2  # for each worker, by torch's default
 TOKEN_BYTES = 3 * 8  # ids, mask and labels, in int64
 NEARLY_GONE_BYTES = 1 * MIB
+SHORT_FOLDER_BYTES = 70  # multiprocessing adds 32 to it, and macOS allows 103
 
 
 @check(
@@ -92,30 +94,36 @@ def _more_shm(needed_bytes: int, platform: str | None) -> str:
     return f"start the container with --shm-size={size.lower()}, or: {remount}"
 
 
-@check(
-    "machine.sockets",
-    after="machine.temp",
-    skip_if=lambda job: None if job.loader_workers else "the job names no loader workers",
-)
-def sockets(job: Job) -> Outcome:
+def _without_loader(job: Job) -> str | None:
+    if sys.platform == "win32":
+        return "Windows uses named pipes"
+    if job.loader_workers is None:
+        return why_unused("torch", job)
+    return None if job.loader_workers else "the job has no loader workers"
+
+
+@check("machine.sockets", after="machine.temp", skip_if=_without_loader)
+def sockets(job: Job, context: Context) -> Outcome:
     """Loader workers can open the socket through which they pass batches.
 
-    It is made below TMPDIR, and a socket's path holds only about 107 characters. With a longer
-    one they print "AF_UNIX path too long" and the loader hangs.
+    It is made below TMPDIR, and a socket's path holds only about 107 characters. With a longer one
+    they print "AF_UNIX path too long" and the loader hangs. The job's interpreter opens one, since
+    newer Pythons turn to /tmp. That fails a job with loader workers, and warns if their number is
+    not known.
     """
-    import tempfile
+    folder = (machine.temporary_folder(context.variables) or Path()).absolute()
+    if not job.loader_workers and len(os.fsencode(folder)) <= SHORT_FOLDER_BYTES:
+        return skipped("the job names no loader workers, and TMPDIR is short", applies=False)
     from multiprocessing import connection, util
 
-    if sys.platform == "win32":
-        return skipped("Windows uses named pipes")
     try:
         connection.Listener(family="AF_UNIX").close()
         outcome = passed("a loader worker's socket can be opened")
     except OSError as error:
-        folder = tempfile.gettempdir()
-        outcome = failed(
-            f"No socket can be opened in TMPDIR, {folder}, which is {len(os.fsencode(folder))} "
-            f"characters long ({error}), so the loader will hang at its first batch.",
+        hangs = "the loader will" if job.loader_workers else "a loader with workers would"
+        outcome = (failed if job.loader_workers else warned)(
+            f"No socket can be opened in TMPDIR, which is {len(os.fsencode(folder))} characters "
+            f"long ({error}), so {hangs} hang at its first batch.",
             fix="export TMPDIR=/tmp",
             subject=folder,
         )
