@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from trainworthy.facts import hub
@@ -21,9 +22,10 @@ _NOT_TEXT_ROWS = ("readme", "license", "licence", "notice", "requirements", "sha
 class NoRowFiles(Exception):
     """`cause` is `missing`, `uncached` or `elsewhere` (there may be rows, but not for us)."""
 
-    def __init__(self, cause: str, message: str) -> None:
+    def __init__(self, cause: str, message: str, others: Sequence[Path] = ()) -> None:
         super().__init__(message)
         self.cause = cause
+        self.others = others  # the files that a folder has in their place
 
 
 def find_row_files(source: str, variables: hub.Variables) -> list[Path]:
@@ -72,7 +74,8 @@ def _in_folder(top: Path) -> list[Path]:
         raise NoRowFiles("missing", f"{top.absolute()} is empty")
     files = sorted(filter(_holds_rows, found))
     if not files:
-        raise NoRowFiles("elsewhere", "it has no JSONL, JSON, CSV, Parquet, Arrow or text files")
+        words = "it has no JSONL, JSON, CSV, Parquet, Arrow or text files"
+        raise NoRowFiles("elsewhere", words, sorted(filter(_is_readable_twice, found)))
     # Beside structured files, a text file is a note.
     return [each for each in files if format_by_name(each) != "text"] or files
 

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from trainworthy.errors import describe_error
 from trainworthy.facts.data_files import find_row_files
 from trainworthy.facts.examples import IGNORED_LABEL, Chat, Example, Ids, Text, words_of
 from trainworthy.facts.row_scan import Walk
+from trainworthy.facts.token_files import id_chunks, is_token_file, read_array
+from trainworthy.facts.weight_files import DamagedFileError
 from trainworthy.probes.tokenizer_kinds import Tokenizer
 
 # A tokenizer takes some hundred bytes for each character, and no model reads more than this.
@@ -27,12 +30,17 @@ def token_rows(sources: Iterable[str], tokenizer: Tokenizer | None) -> Iterator[
     """The ids of each sound row of these `--data` strings, streamed, neither padded nor cut.
 
     Rows of an unknown shape are left out; without a tokenizer, so are all but pre-tokenised ones.
+    The ids of a `.npy` file come in pieces of any length.
 
     Raises:
         NoRowFiles: If a source has no files to read.
     """
     for source in sources:
-        for _, entry in Walk(find_row_files(source, os.environ)):
+        paths = find_row_files(source, os.environ)
+        for path in filter(is_token_file, paths):
+            with suppress(DamagedFileError):  # `data.rows` reports it
+                yield from id_chunks(path, read_array(path))
+        for _, entry in Walk([path for path in paths if not is_token_file(path)]):
             usable = [each for each in entry.examples if tokenizer or isinstance(each, Ids)]
             yield from (each.ids for each in encode_examples(usable, tokenizer) if each.ids)
 

@@ -278,3 +278,14 @@ def test_an_incomplete_cache_fails_only_an_offline_job(sharded, offline, status)
     result = files("acme/tiny", variables=variables)
     assert (result.status, result.data["has_weights"]) == (status, False)
     assert shard.name in result.summary
+
+
+def test_a_loops_own_file_and_a_foreign_folder_are_no_fault_of_any_group():
+    torch.save({"w": torch.ones(9)}, "last.pt")
+    Path("jax").mkdir()
+    Path("jax/_CHECKPOINT_METADATA").write_text("{}")
+    for name, words in (("last.pt", "is whole"), ("jax", "a JAX checkpoint")):
+        found = check_model(name, ["checkpoint", "tokenizer", "model"], seq_len=8)
+        assert (found.problems(), words in found["model.load"].summary) == ({}, True)
+    os.truncate("last.pt", 500)
+    assert (files("last.pt").status, "earlier" in files("last.pt").fix) == ("fail", True)

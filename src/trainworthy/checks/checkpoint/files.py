@@ -24,16 +24,15 @@ from trainworthy.checks.checkpoint.folder import (
     Survey,
     conclude,
     judge_absence,
-    judge_damage,
     survey,
     survey_base_within,
 )
 from trainworthy.context import Context
 from trainworthy.errors import did_you_mean
-from trainworthy.facts import checkpoints, hub
+from trainworthy.facts import hub
 from trainworthy.facts.checkpoints import ADAPTER_CONFIG, CONFIG, SINGLE
 from trainworthy.facts.machine import nearest_existing
-from trainworthy.facts.weight_files import Files, LocalFiles
+from trainworthy.facts.weight_files import DamagedFileError, Files, LocalFiles
 from trainworthy.fixes import command
 from trainworthy.job import Job
 from trainworthy.outcome import Outcome, blocked, failed, passed, skipped, warned
@@ -111,9 +110,17 @@ def each_model(
             outcome = skipped(BUILTIN, applies=False)
         elif not context.results("checkpoint.files", name):
             outcome = skipped("checkpoint.files did not run")
+        elif unread := why_unread(context, name):
+            outcome = skipped(unread)
         else:
             outcome = context.blocker("checkpoint.files", *after, subject=name) or visit(name)
         yield _about(name, outcome, job)
+
+
+def why_unread(context: Context, name: str) -> str | None:
+    """For what is no checkpoint of transformers, such as a lone file: nothing is wrong with it."""
+    skips = (each for each in context.results("checkpoint.files", name) if each.status == "skip")
+    return next((each.summary for each in skips if "blocked_by" not in each.data), None)
 
 
 def failing_once(check_id: str, outcomes: Iterable[Outcome]) -> Iterator[Outcome]:
@@ -162,18 +169,30 @@ def _judge_other_path(path: Path) -> Outcome:
         summary = f"there is no folder {path.absolute()}, so the model will not load."
         fix = "correct the path, or mount its disk (a Hub id has the form owner/name)"
         return failed(summary, fix=f"{fix}; {hint}" if hint else fix)
-    if any(map(os.path.isfile, (path.parent / CONFIG, path.parent / ADAPTER_CONFIG))):
+    has_config = any(map(os.path.isfile, (path.parent / CONFIG, path.parent / ADAPTER_CONFIG)))
+    if has_config and path.suffix in (".safetensors", ".bin", ".json"):  # not a loop's own .pt
         summary = f"{path} is a file, and a model is loaded from its folder."
         return failed(summary, fix=f"use {command('--model', path.parent)}")
-    if path.suffix in (".safetensors", ".bin", ".pt", ".pth", ".ckpt") and os.access(path, os.R_OK):
-        weights = checkpoints.find_weights(LocalFiles(path.parent), (path.name,))
-        if weights and weights.damage:
-            return judge_damage(weights.damage, Origin(path.parent))
-    return warned(
-        f"{path} is a single file with no config beside it, so its weights cannot be matched to a"
-        " model.",
-        fix="name a folder that save_pretrained() wrote",
-    )
+    return _judge_lone_file(path)
+
+
+def _judge_lone_file(path: Path) -> Outcome:
+    """Such as a loop's own last.pt."""
+    from trainworthy.facts.saved_runs import check_file, is_saved_file
+
+    if not os.path.isfile(path):
+        return skipped("it is a pipe or a device, and reading would use it up")
+    try:
+        check_file(path)
+    except DamagedFileError as error:
+        fix = Origin(path.parent).mend(error) if error.is_pointer else None
+        fix = fix or f"use an earlier checkpoint, or copy {path.name} again"
+        return failed(f"{error}, so the model will not load.", fix=fix, damaged=[path.name])
+    except OSError as error:
+        summary = f"cannot read {path}: {error.strerror}. The job cannot load it either."
+        return failed(summary, fix=command("chmod", "u+r", path) + ", as its owner")
+    state = "is whole" if is_saved_file(path.name) else "is there"
+    return skipped(f"{path.name} {state}; no model can be built from a lone file")
 
 
 def _not_cached(repo_id: str, cached: Survey, job: Job, context: Context) -> Findings:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from trainworthy.checks.data.packed import judge_packed_ids, read_packed
 from trainworthy.checks.data.wording import evidence, percent, some_rows
 from trainworthy.checks.tokenizer.base import FILES, LOAD, limits_for
 from trainworthy.context import Context
@@ -48,21 +49,10 @@ def rows(job: Job, context: Context) -> Iterator[Outcome]:
     One bad row stops a loader, often hours in and with the wrong row number. This gives the line
     that an editor shows. The rows are streamed for 10 seconds (2 under `--quick`, to the end under
     `--full`), and the result says how far that got. Of an unknown shape only the syntax is checked.
+    A `.npy` file must be as long as its header says, and a `.bin` file must not be empty.
     """
-    from trainworthy.facts.data_files import NoRowFiles, find_row_files
-    from trainworthy.facts.row_scan import Walk, scan_rows
-
     for source in job.data:
-        doing = f"reading the rows of {source}"
-        context.progress(doing)
-        try:
-            paths = find_row_files(source, context.variables)
-        except NoRowFiles as error:
-            outcome = _judge_absence(error, source, job, context)
-        else:
-            scan = scan_rows(Walk(paths, seconds_for_each(job), context.progress, doing))
-            outcome = judge_rows({"files": len(paths), **scan})
-        yield replace(outcome, subject=source)
+        yield replace(_read(source, job, context), subject=source)
 
 
 @data_check("data.answers", uses=[ROWS])
@@ -74,7 +64,9 @@ def answers(job: Job, context: Context) -> Iterator[Outcome]:
     model learns a format that it will never be prompted with. Some such rows are a warning; if no
     row has an answer, that is a failure.
     """
-    return _for_each_scan(job, context, judge_answers)
+    for source in job.data:
+        outcome = unscanned(context, source) or judge_answers(context.data(ROWS, source))
+        yield replace(outcome, subject=source)
 
 
 @data_check("data.ids", uses=[ROWS, FILES, LOAD])
@@ -91,7 +83,13 @@ def ids(job: Job, context: Context) -> Iterator[Outcome]:
     size = min(sizes or (known if job.tokenizer else []), default=None)
     is_two_sided = any(each.is_encoder_decoder for each in limits) if sizes else None
     holder = f"the embedding has {size} rows" if sizes else f"the tokenizer has {size} ids"
-    return _for_each_scan(job, context, lambda scan: judge_ids(scan, size, holder, is_two_sided))
+    for source in job.data:
+        scan = context.data(ROWS, source)
+        if scan.get("id_ends"):
+            outcome = judge_packed_ids(scan, size, holder)
+        else:
+            outcome = unscanned(context, source) or judge_ids(scan, size, holder, is_two_sided)
+        yield replace(outcome, subject=source)
 
 
 def seconds_for_each(job: Job) -> float:
@@ -174,16 +172,28 @@ def unscanned(context: Context, source: str) -> Outcome | None:
     """The skip for a source that gave no sound row. Some bad rows do not stop the other checks."""
     if context.data(ROWS, source).get("good_rows"):
         return None
-    return context.blocker(ROWS, subject=source) or skipped("no row was read", subject=source)
+    skip = skipped("no row was read", subject=source)
+    if "ids_read" in context.data(ROWS, source):
+        skip = skipped("packed tokens have no rows", subject=source, applies=False)
+    return context.blocker(ROWS, subject=source) or skip
 
 
-def _for_each_scan(
-    job: Job, context: Context, judge: Callable[[Scan], Outcome]
-) -> Iterator[Outcome]:
-    for source in job.data:
-        yield unscanned(context, source) or replace(
-            judge(context.data(ROWS, source)), subject=source
-        )
+def _read(source: str, job: Job, context: Context) -> Outcome:
+    from trainworthy.facts.data_files import NoRowFiles, find_row_files
+    from trainworthy.facts.row_scan import Walk, scan_rows
+    from trainworthy.facts.token_files import is_token_file
+
+    doing, seconds = f"reading the rows of {source}", seconds_for_each(job)
+    context.progress(doing)
+    try:
+        paths = find_row_files(source, context.variables)
+    except NoRowFiles as error:
+        if not (paths := list(filter(is_token_file, error.others))):
+            return _judge_absence(error, source, job, context)
+    if all(map(is_token_file, paths)):
+        return read_packed(paths, seconds, context.progress)
+    scan = scan_rows(Walk(paths, seconds, context.progress, doing))
+    return judge_rows({"files": len(paths), **scan})
 
 
 def _repair(problem: str, is_a_row: bool = False) -> str:

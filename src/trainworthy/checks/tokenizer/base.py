@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trainworthy.checks.checkpoint.files import failing_once
+from trainworthy.checks.checkpoint.files import failing_once, why_unread
 from trainworthy.checks.imports.libraries import unimportable
 from trainworthy.context import Context
 from trainworthy.errors import describe_error
@@ -21,6 +21,7 @@ from trainworthy.facts.tokenizer_files import (
     TokenLimits,
     attached_tokenizer,
     damage_in,
+    has_vocabulary,
     named_tokenizers,
 )
 from trainworthy.fixes import command, pip_install
@@ -132,6 +133,9 @@ def _about(job: Job, name: str, outcome: Outcome) -> Outcome:
 def _load(job: Job, context: Context, name: str) -> Outcome:
     from trainworthy.probes.tokenizer_loading import TokenizerError, load_tokenizer
 
+    unread = None if job.tokenizer else why_unread(context, name)
+    if unread and not has_vocabulary(Path(name)):
+        return skipped(unread, applies=False)
     context.progress(f"loading the tokenizer of {name}")
     try:
         with without_collecting():
