@@ -33,12 +33,14 @@ def is_saved_file(name: str) -> bool:
 def check_file(path: Path) -> None:
     """Raise `DamagedFileError` unless it is whole. Of an unknown format: unless it has content."""
     files = LocalFiles(path.parent)
+    head = files.read(path.name, 0, 4096)
+    is_foreign = path.suffix == ".ckpt" and not head.startswith(b"PK")  # JAX loops use that too
     if path.suffix == ".safetensors":
         read_header(files, path.name)
-    elif path.name.endswith(_ARCHIVES):
+    elif path.name.endswith(_ARCHIVES) and not is_foreign:
         check_pickle(files, path.name)
     else:
-        refuse_impostor(path.name, files.read(path.name, 0, 4096), path.stat().st_size)
+        refuse_impostor(path.name, head, path.stat().st_size)
 
 
 def _names(folder: Path) -> list[str]:

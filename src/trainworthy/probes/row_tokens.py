@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple
 
 from trainworthy.errors import describe_error
-from trainworthy.facts.data_files import find_row_files
+from trainworthy.facts.data_files import NoRowFiles, find_row_files
 from trainworthy.facts.examples import IGNORED_LABEL, Chat, Example, Ids, Text, words_of
 from trainworthy.facts.row_scan import Walk
 from trainworthy.facts.token_files import id_chunks, is_token_file, read_array
@@ -17,6 +18,7 @@ from trainworthy.probes.tokenizer_kinds import Tokenizer
 
 # A tokenizer takes some hundred bytes for each character, and no model reads more than this.
 MOST_CHARACTERS = 1_000_000
+_FIRST_ROWS, _FIRST_CHARACTERS = 100, 1000
 
 
 class Encoded(NamedTuple):
@@ -43,6 +45,20 @@ def token_rows(sources: Iterable[str], tokenizer: Tokenizer | None) -> Iterator[
         for _, entry in Walk([path for path in paths if not is_token_file(path)]):
             usable = [each for each in entry.examples if tokenizer or isinstance(each, Ids)]
             yield from (each.ids for each in encode_examples(usable, tokenizer) if each.ids)
+
+
+def first_texts(sources: Iterable[str], variables: Mapping[str, str]) -> list[str]:
+    """How the first rows of each source begin, with no template. Faults are left to `data.rows`."""
+    texts = []
+    for source in sources:
+        with suppress(NoRowFiles):
+            entries = islice(Walk(find_row_files(source, variables)), _FIRST_ROWS)
+            for example in (each for _, entry in entries for each in entry.examples):
+                if isinstance(example, Text):
+                    texts.append((example.prompt or "") + example.answer)
+                elif isinstance(example, Chat):
+                    texts.append("\n".join(map(words_of, example.messages)))
+    return [text[:_FIRST_CHARACTERS] for text in texts if text]
 
 
 def encode_examples(examples: Sequence[Example], tokenizer: Tokenizer | None) -> list[Encoded]:

@@ -107,7 +107,7 @@ def test_a_loops_own_files_are_held_to_their_ends():
     folder = save(["step_1.pt", "optimizer.pt", "config.json", "last.pt"], "run")
     os.utime(folder / "last.pt", (2e9, 2e9))
     assert [resumed(each).status for each in ("run", "run/last.pt")] == ["pass", "pass"]
-    assert resumed("run/gone.pt").status == "fail"
+    assert [resumed(each).status for each in ("run/gone.pt", "gs://runs/1")] == ["fail", "skip"]
     cut_short(folder / "optimizer.pt")
     assert resumed("run").status == "warn"
     cut_short(folder / "last.pt")

@@ -8,7 +8,9 @@ from tokenizers import processors
 from support.checkpoints import BOS, EOS, download_model, save_tiny_llama, tiny_tokenizer
 from support.inline import run_inline
 from support.running import run_check
-from trainworthy.job import Job
+from trainworthy.checks.data import rows as row_checks
+from trainworthy.context import Context
+from trainworthy.job import Job, Launch
 from trainworthy.probes.row_tokens import token_rows
 from trainworthy.probes.token_survey import percentiles
 from trainworthy.probes.tokenizer_loading import load_tokenizer
@@ -212,3 +214,11 @@ def test_an_uncached_id_warns_unless_rows_of_that_name_are_here(beside, status):
     assert run_inline("data", data="imdb", variables={"HF_HOME": "home"}).problems == {
         "data.rows": status
     }
+
+
+def test_evaluation_files_must_be_there_and_whole():
+    names = [write([TEXT], "val.jsonl"), write([TEXT, '{"text": "cu'], "cut.jsonl"), "./gone.jsonl"]
+    job = Job(data=(write([TEXT]),), launch=Launch(eval_data=names))
+    found = list(row_checks.rows(job, Context()))
+    assert [each.status for each in found] == ["pass", "pass", "fail", "fail"]
+    assert found[2].summary.startswith("the evaluation data: line 2 of cut.jsonl")

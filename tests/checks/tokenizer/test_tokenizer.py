@@ -199,6 +199,15 @@ def test_a_fault_gives_one_finding(model, name):
     assert words in found[f"tokenizer.{check}"].summary
 
 
+@pytest.mark.parametrize(("text", "status"), [("all lower case", "pass"), ("Not So", "warn")])
+def test_with_data_a_class_that_ignores_the_file_matters_only_if_the_rows_show_it(
+    model, text, status
+):
+    class_ignores_the_file(model)
+    Path("rows.txt").write_text(text)
+    assert examine(model, data=os.path.abspath("rows.txt"))["tokenizer.file"].status == status
+
+
 def test_windows_line_ends_and_a_damaged_file_that_goes_unread_are_no_fault(model):
     for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
         saved_as(name, "utf-8")(model)

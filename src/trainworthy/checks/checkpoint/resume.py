@@ -50,6 +50,8 @@ def resume(job: Job, context: Context) -> Outcome:
     from trainworthy.facts.saved_runs import TRAINER_STEP, step_folders
 
     launch, path = job.launch, Path(job.launch.resume or job.output_dir)
+    if "://" in (launch.resume or ""):
+        return skipped("only checkpoints on this machine are read")
     is_trainer = launch.is_trainer or launch.resumes_newest == "always"
     if launch.resume is None and is_trainer and (saved := step_folders(path, TRAINER_STEP)):
         path = saved[-1]

@@ -39,10 +39,15 @@ _REPAIRS = {  # by the words of the problem
     ", as Python prints": "write each row with json.dumps()",
 }
 
-data_check = partial(check, skip_if=lambda job: None if job.data else "no --data was given")
+
+def _no_data(job: Job) -> str | None:
+    return None if job.data else "no --data was given"
 
 
-@data_check(ROWS)
+data_check = partial(check, skip_if=_no_data)
+
+
+@check(ROWS, skip_if=lambda job: None if job.launch.eval_data else _no_data(job))
 def rows(job: Job, context: Context) -> Iterator[Outcome]:
     """Every row of `--data` can be read, and has the fields and types of the rows around it.
 
@@ -50,9 +55,15 @@ def rows(job: Job, context: Context) -> Iterator[Outcome]:
     that an editor shows. The rows are streamed for 10 seconds (2 under `--quick`, to the end under
     `--full`), and the result says how far that got. Of an unknown shape only the syntax is checked.
     A `.npy` file must be as long as its header says, and a `.bin` file must not be empty.
+    Evaluation files that the job's command or config names are read too.
     """
     for source in job.data:
         yield replace(_read(source, job, context), subject=source)
+    for source in dict.fromkeys(each for each in job.launch.eval_data if each not in job.data):
+        found = _read(source, job, context)
+        data = found.data | ({"headline": "evaluation data"} if "headline" in found.data else {})
+        summary = f"the evaluation data: {found.summary}"
+        yield replace(found, summary=summary, subject=source, data=data)
 
 
 @data_check("data.answers", uses=[ROWS])
@@ -110,7 +121,7 @@ def judge_rows(scan: Scan) -> Outcome:
     if not count and scan["unsupported"]:
         return skipped(scan["unsupported"][0])
     if not count:
-        return failed("it has no rows, so there is nothing to train on.", fix=_repair(""), **scan)
+        return failed("it has no rows, so the job has nothing to read.", fix=_repair(""), **scan)
     shape = listing(scan["shapes"]) or f"columns {listing(map(repr, scan['columns']), most=12)}"
     amount = plural(count, "row")
     if not is_whole:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from typing import TYPE_CHECKING
 
@@ -10,8 +11,8 @@ from trainworthy.checks.tokenizer.base import LOAD, for_each_tokenizer, tokenize
 from trainworthy.context import Context
 from trainworthy.errors import describe_error
 from trainworthy.job import Job
-from trainworthy.outcome import Outcome, failed, passed, skipped, warned
-from trainworthy.units import listing
+from trainworthy.outcome import Outcome, blocked, failed, passed, skipped, warned
+from trainworthy.units import listing, plural
 
 if TYPE_CHECKING:
     from trainworthy.probes.tokenizer_kinds import Tokenizer
@@ -29,8 +30,8 @@ _AWKWARD = (
     "Café",
     "One.  Two,   three",
 )
-# SmolLM2's class and file part only here, which was 3 of 18,000 tokens of prose and code.
-_RARE = "In  2024 they cost   3"
+# SmolLM2's part only on several spaces before a digit: 3 of 18,000 tokens of prose and code.
+MOST_CHANGED_SHARE = 0.005
 _LOAD_THE_FILE = (
     "load it with PreTrainedTokenizerFast.from_pretrained(...), which follows tokenizer.json"
 )
@@ -56,11 +57,14 @@ def file(job: Job, context: Context) -> Iterator[Outcome]:
 
     A tokenizer class may rebuild the rules and ignore those in the file. The job then trains on
     ids that the model was not made with, and that a server reading the file will not produce.
-    Differing ids are a warning, unless they differ only where several spaces precede a digit, as
-    with stock SmolLM2. Text that only the class loses is a failure.
+    It warns if over 0.5% of the tokens differ in the first rows of `--data`; with no rows, if any
+    do in some lines of prose and code. Text that only the class loses is a failure.
     """
+    from trainworthy.probes.row_tokens import first_texts
+
+    rows = first_texts(job.data, context.variables)
     lost = {r.subject for r in context.results("tokenizer.text") if r.status == "fail"}
-    return for_each_tokenizer(job, context, lambda each, name: judge_file(each, name in lost))
+    return for_each_tokenizer(job, context, lambda each, name: judge_file(each, name in lost, rows))
 
 
 def judge_text(tokenizer: Tokenizer, has_data: bool = False) -> Outcome:
@@ -102,42 +106,53 @@ def judge_text(tokenizer: Tokenizer, has_data: bool = False) -> Outcome:
     return passed("; ".join(clauses), scripts=fates)
 
 
-def judge_file(tokenizer: Tokenizer, is_text_lost: bool = False) -> Outcome:
+def judge_file(tokenizer: Tokenizer, is_text_lost: bool, rows: Sequence[str] = ()) -> Outcome:
+    """`rows` are texts of the job's own, which then stand in for the awkward ones."""
     from trainworthy.probes.tokenizer_kinds import BareTokenizer
 
     if tokenizer.file_text is None:
         return skipped("no tokenizer class stands over a tokenizer.json", applies=False)
     if is_text_lost:
-        return skipped("tokenizer.text must pass first", blocked_by="tokenizer.text")
-    kind = type(tokenizer.pretrained).__name__
-    samples = [*SAMPLES.values(), *_AWKWARD, _RARE]
+        return blocked("tokenizer.text")
+    kind, probes = type(tokenizer.pretrained).__name__, [*SAMPLES.values(), *_AWKWARD]
     try:
         bare = BareTokenizer(tokenizer.file_text)
-        expected = bare.encode_all(samples, add_special=False)
-        found = tokenizer.encode_all(samples, add_special=False)
+        on_probes, on_rows = (_differences(bare, tokenizer, texts) for texts in (probes, rows))
     except Exception as error:
         return skipped(f"the two cannot be compared: {describe_error(error)}")
-    differing = [row for row in zip(samples, expected, found, strict=True) if row[1] != row[2]]
-    for sample, _, _ in differing:
+    for sample, _, _ in on_probes:
         if _fate(bare, sample) == "kept" and _fate(tokenizer, sample) != "kept":
             summary = (
                 f"{kind} loses text that tokenizer.json keeps: {sample!r} comes back as "
                 f"{_round_trip(tokenizer, sample)!r}."
             )
             return failed(summary, fix=_LOAD_THE_FILE)
-    if [sample for sample, _, _ in differing] in ([], [_RARE]):
-        agreed = f"{kind} and tokenizer.json agree on {len(samples) - len(differing)} texts"
-        return passed(agreed + "; they part only on several spaces before a digit" * len(differing))
-    sample, by_file, by_class = differing[0]
+    differing, texts = on_probes, plural(len(probes), "text")
+    if rows:
+        differing, texts = on_rows, f"the job's first {plural(len(rows), 'text')}"
+        changed = sum((Counter(by_file) - Counter(ids)).total() for _, by_file, ids in on_rows)
+        if changed <= MOST_CHANGED_SHARE * sum(map(len, bare.encode_all(rows))):
+            but = f", but for {plural(changed, 'token')}" * bool(changed)
+            return passed(f"{kind} and tokenizer.json agree on {texts}{but}")
+    if not differing:
+        return passed(f"{kind} and tokenizer.json agree on {texts}")
+    _, by_file, by_class = differing[0]
     at = next(i for i, (a, b) in enumerate(zip_longest(by_file, by_class)) if a != b)
     ours, theirs = ([tokenizer.token(id) for id in ids[at : at + 3]] for ids in (by_class, by_file))
     return warned(
-        f"{kind} splits {len(differing)} of {len(samples)} texts differently from tokenizer.json: "
-        f"{ours} for {theirs} in {sample!r}. A server that reads the file will give the model "
-        "other ids than it was trained on.",
+        f"{kind} splits {len(differing)} of {texts} differently from tokenizer.json, such as "
+        f"{ours} for {theirs}. A server that reads the file will give the model other ids than it "
+        "was trained on.",
         fix=_LOAD_THE_FILE,
         differing=len(differing),
     )
+
+
+def _differences(
+    bare: Tokenizer, tokenizer: Tokenizer, texts: Sequence[str]
+) -> list[tuple[str, list[int], list[int]]]:
+    by_file, by_class = (each.encode_all(texts, add_special=False) for each in (bare, tokenizer))
+    return [row for row in zip(texts, by_file, by_class, strict=True) if row[1] != row[2]]
 
 
 def _round_trip(tokenizer: Tokenizer, sample: str) -> str:
