@@ -27,6 +27,7 @@ _COMPANION = (
 _REFUSED_VERSION = (
     r"is required for a normal functioning|(requires|incompatible with)( \w+)? version"
 )
+FLAGS_REFUSED = r"Unknown flags? in (XLA_FLAGS|LIBTPU_INIT_ARGS): .*"
 _LIBRARY = r"([\w.+-]+\.so[\d.]*): cannot open shared object|Library not loaded: \S*?([\w.+-]+)\s"
 _DEBIAN_PACKAGES = {
     "libGL": "libgl1",
@@ -80,21 +81,19 @@ class Setup(NamedTuple):
     def pin(self, package: str) -> str:
         return fixes.reinstall_arguments(self.project(package), self.version(package))[-1]
 
-    def restore(self, package: str) -> str:
-        """Installing the same version again brings back all that it requires."""
-        return self.install(self.pin(package))
-
     def reinstall(self, package: str, *more: str) -> str:
         """A framework with what it requires, since CUDA's libraries come in other wheels."""
         alone = () if package in FRAMEWORKS else ("--no-deps",)
         return self.install(*more, "--force-reinstall", *alone, self.pin(package))
 
-    def declares(self, package: str, needed: str) -> bool:
-        """Whether a plain install of the package brings the other one."""
+    def required_by(self, package: str, needed: str) -> str | None:
+        """What a package declares that it needs of another, as an argument for pip."""
         owner = self.owners.get(package)
-        lines = distributions.declarations(owner).requires if owner else ()
-        plain = (line for line in lines if "extra" not in line.partition(";")[2])
-        return self.project(needed) in (normalise(re.split(r"[^\w.-]", each)[0]) for each in plain)
+        for line in distributions.declarations(owner).requires if owner else ():
+            wanted, _, marker = line.partition(";")
+            if not marker and normalise(re.split(r"[^\w.-]", wanted)[0]) == self.project(needed):
+                return re.sub(r"[ ()]", "", wanted)
+        return None
 
 
 def read_setup(
@@ -140,6 +139,9 @@ def find_cause(failure: Failure, module: str, setup: Setup) -> Cause:
 
 def _ended(failure: Failure, module: str, setup: Setup) -> Cause | None:
     package = module.partition(".")[0]
+    if flags := re.search(FLAGS_REFUSED, failure.context):
+        words = f"importing {module} starts JAX, which ends the process ({flags[0]})"
+        return Cause("variable", words, f"take that out of {flags[1]}")
     if failure.kind == "crash":
         words = f"importing {module} kills the process with {failure.message}"
         if failure.message == "SIGKILL":
@@ -254,7 +256,7 @@ def _absent(failure: Failure, setup: Setup) -> Cause | None:
     fix = setup.install(setup.project(package))
     if needer and needer in setup.owners:
         words = f"{needer} needs {package}, which is not installed for {setup.python}"
-        fix = setup.restore(needer) if setup.declares(needer, package) else fix
+        fix = setup.install(setup.required_by(needer, package) or setup.project(package))
     if holder := next((each for each in setup.others if package in each.modules), None):
         words += f", but it is for {holder.python}"
     if owner := next((each for each in setup.others if each.owns_pip), None):
@@ -281,7 +283,9 @@ def _refuses_version(failure: Failure, package: str, setup: Setup) -> Cause | No
     if not re.search(_REFUSED_VERSION, failure.message):
         return None
     words = f"{setup.label(package)} refuses the version of another package ({describe(failure)})"
-    return Cause("version", words, setup.restore(package))
+    named = (setup.required_by(package, each) for each in re.findall(r"[\w-]+", failure.message))
+    # Failing that, installing the same version again brings back all that it requires.
+    return Cause("version", words, setup.install(next(filter(None, named), setup.pin(package))))
 
 
 def _wrong_version(package: str, lack: str, needer: str | None, setup: Setup) -> Cause:

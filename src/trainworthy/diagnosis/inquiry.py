@@ -10,7 +10,15 @@ from glob import escape, glob
 from typing import Any
 
 from trainworthy.context import Context
-from trainworthy.diagnosis.causes import Cause, Setup, describe, find_cause, is_native, read_setup
+from trainworthy.diagnosis.causes import (
+    FLAGS_REFUSED,
+    Cause,
+    Setup,
+    describe,
+    find_cause,
+    is_native,
+    read_setup,
+)
 from trainworthy.diagnosis.shadows import judge_hiding, judge_posing
 from trainworthy.facts.distributions import normalise
 from trainworthy.facts.ecosystem import ML_PACKAGES, PROJECT_OF
@@ -20,6 +28,7 @@ from trainworthy.facts.program import Program, Step
 from trainworthy.facts.source import Import, shown
 from trainworthy.job import Job
 from trainworthy.outcome import Outcome, Status
+from trainworthy.probes.import_process import Failure
 from trainworthy.probes.import_trial import Attempt, Trial, try_imports
 from trainworthy.registry import FRAMEWORKS
 from trainworthy.units import listing
@@ -128,7 +137,7 @@ class Inquiry:
         data: dict[str, Any] = {
             "cause": cause.name,
             "module": package,
-            "broken": "LD_LIBRARY_PATH" if cause.name == "library-path" else package,
+            "broken": _variable_at_fault(cause, failure) or package,
             "place": self._place(attempt),
             "projects": [self._setup.project(name) for name in involved],
             "packages": list(involved),
@@ -156,11 +165,13 @@ class Inquiry:
             return "warn", "the job will stop there unless its launch provides that"
         if cause.name == "absent" and failure.missing:
             names = {normalise(failure.missing), self._setup.project(failure.missing)}
-            if names & set(map(normalise, program.installs)):
+            if names & set(map(normalise, program.source.installs)):
                 return "warn", f"{place} needs it, and the notebook must install it first"
             if program.has_unknown_path and failure.missing not in (*ML_PACKAGES, *PROJECT_OF):
                 return "warn", f"{place} needs it, unless the job's changes to sys.path find it"
         status: Status = "error" if cause.name == "hang" else "fail"
+        if place.startswith("for "):
+            return status, f"the job needs it {place}"
         if place.startswith("--"):
             named = f"{place} {statement.module}" if place == "--import" else place
             return status, f"the job needs it ({named})"
@@ -231,6 +242,12 @@ class Inquiry:
                 if "hang" in kinds or self._try(alone, is_beside_entry=False).failed:
                     return name
         return None
+
+
+def _variable_at_fault(cause: Cause, failure: Failure) -> str | None:
+    if flags := re.search(FLAGS_REFUSED, failure.context):
+        return flags[1]
+    return "LD_LIBRARY_PATH" if cause.name == "library-path" else None
 
 
 def _culprit(attempt: Attempt) -> str:

@@ -12,6 +12,7 @@ PROJECT_OF = {
     "dotenv": "python-dotenv",
     "faiss": "faiss-cpu",
     "git": "gitpython",
+    "haiku": "dm-haiku",
     "hydra": "hydra-core",
     "orbax": "orbax-checkpoint",
     "PIL": "pillow",
@@ -52,19 +53,22 @@ _ATTENTION_MODULES = {**FLASH_MODULES, "xformers": "xformers"}
 
 
 def modules_of_options(job: Job) -> dict[str, str]:
-    """The modules that the job's options call for, each with the option."""
+    """The modules that the job's options call for, each with words for why.
+
+    They name no flag: the option may come from a launch command or a Trainer.
+    """
     modules = {}
     if job.lora_rank and not job.script and not job.module:  # a script may have its own LoRA
-        modules["peft"] = "--lora-rank"
+        modules["peft"] = "for LoRA"
     if job.quantize:
-        modules["bitsandbytes"] = f"--quantize {job.quantize}"
+        modules["bitsandbytes"] = f"for its {job.quantize} base model"
     if job.optimizer == "adamw-8bit":
-        modules["bitsandbytes"] = "--optimizer adamw-8bit"
+        modules["bitsandbytes"] = "for its 8-bit optimizer"
     if job.attention:
         from trainworthy.numerics.arithmetic import back_end_name
 
         if module := _ATTENTION_MODULES.get(back_end_name(job.attention)):
-            modules[module] = f"--attention {job.attention}"
+            modules[module] = "for its attention"
     return modules
 
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from trainworthy.facts.source import Flaw, Import, Setting, read_source
+from trainworthy.facts.source import Flaw, Import, Setting, Source, read_source
 from trainworthy.job import Job
 
 MOST_FILES = 500
@@ -27,7 +27,7 @@ class Program:
         self.entry: str | None = None
         self.steps: list[Step] = []
         self.flaws: list[tuple[Flaw, bool]] = []  # each with whether the job is sure to reach it
-        self.installs: list[str] = []
+        self.source = Source()  # of the entry point
         self.files: set[str] = set()
         self.local_packages: set[str] = set()
         self.has_unknown_path = False
@@ -45,11 +45,10 @@ class Program:
         elif job.module:
             package = self._find_module(job.module, search_path)
         if self.entry:
-            source = read_source(self.entry, package, is_entry=True)
+            self.source = read_source(self.entry, package, is_entry=True)
             self.files.add(self.entry)
-            self.flaws += [(flaw, True) for flaw in source.flaws]
-            self.installs += source.installs
-            self._add(*source.steps)
+            self.flaws += [(flaw, True) for flaw in self.source.flaws]
+            self._add(*self.source.steps)
         self._add(*(Import(name, place="--import") for name in job.imports))
 
     def imports(self) -> Iterator[Import]:
@@ -58,6 +57,15 @@ class Program:
             if isinstance(statement, Import) and statement.package not in self.local_packages:
                 yield statement
             yield from (each for each in inner if each.package not in self.local_packages)
+
+    def variables(self, inherited: Mapping[str, str]) -> dict[str, str]:
+        """With those that the entry point is sure to set."""
+        variables = dict(inherited)
+        for each in self.source.steps:
+            if isinstance(each, Setting) and each.variable and each.value is not None:
+                is_kept = each.action == "setdefault" and each.variable in variables
+                variables[each.variable] = variables[each.variable] if is_kept else each.value
+        return variables
 
     def _find_module(self, name: str, search_path: Sequence[str]) -> str:
         """Set the entry point as `python -m` would, and return its package."""

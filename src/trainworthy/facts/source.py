@@ -17,6 +17,9 @@ from trainworthy.units import MIB, format_size
 LARGEST_SOURCE_BYTES = 4 * MIB
 LARGEST_NOTEBOOK_BYTES = 128 * MIB  # outputs are saved in it
 
+MAIN_TESTS = ("__name__ == '__main__'", "'__main__' == __name__")
+EXITS = ("exit", "quit", "_exit")
+
 _PLATFORM_TEST = (
     r"TYPE_CHECKING|^(False|0|MYPY)$|platform|os\.name|version_info|find_spec|available|get_ipython"
     r"|sys\.modules|(?i:\b_?(has|have)_|windows|darwin|macos|linux|colab|kaggle)"
@@ -36,7 +39,7 @@ _PATH_FUNCTIONS: dict[str, Any] = {
 class Import(NamedTuple):
     module: str
     names: tuple[str, ...] = ()  # of `from module import ...`
-    place: str = ""  # `line 4 of train.py`, or the option that asks for it
+    place: str = ""  # `line 4 of train.py`, `--import`, or `for LoRA`
     is_certain: bool = True  # False inside a function, or under a condition
     catches: tuple[str, ...] = ()  # the exceptions that the code around it survives
     fallback_for: tuple[str, ...] = ()  # it is reached only if one of these does not import
@@ -73,6 +76,7 @@ class Source(NamedTuple):
     steps: Sequence[Import | Setting] = ()
     flaws: Sequence[Flaw] = ()
     installs: Sequence[str] = ()  # words that may name what a notebook installs itself
+    units: Sequence[tuple[str, ast.Module]] = ()  # the file, or each cell, with its name
 
 
 class _LimitError(ValueError):
@@ -116,7 +120,8 @@ def _read_module(path: str, package: str, is_entry: bool) -> Source:
     if is_entry:
         _refuse_undecodable(raw)
     tree = _parse(raw, compiles=is_entry)
-    return Source(list(_Reader(path, package, is_entry).read(tree, shown(path))))
+    steps = _Reader(path, package, is_entry).read(tree, shown(path))
+    return Source(list(steps), units=[(shown(path), tree)])
 
 
 def _refuse_large(what: str, size_bytes: int, limit_bytes: int) -> None:
@@ -153,7 +158,7 @@ def _read_notebook(path: str) -> Source:
     _refuse_large("its code", sum(len(cell) for _, cell in cells), LARGEST_SOURCE_BYTES)
     name, reader = shown(path), _Reader(path, "", is_entry=True)
     steps: list[Import | Setting] = []
-    flaws, installs = [], list[str]()
+    flaws, units, installs = [], [], list[str]()
     for number, cell in cells:
         installs += notebooks.provided_by(cell, Path(path).parent)
         if not notebooks.is_python(cell):
@@ -162,10 +167,13 @@ def _read_notebook(path: str) -> Source:
             steps.append(Setting("prepend", None))
         unit = f"cell {number} of {name}"
         try:
-            steps += reader.read(notebooks.parse_cell(cell, _parse), unit)
+            tree = notebooks.parse_cell(cell, _parse)
         except SyntaxError as error:
             flaws.append(_syntax_flaw(name, unit, error))
-    return Source(steps, flaws, installs)
+            continue
+        steps += reader.read(tree, unit)
+        units.append((unit, tree))
+    return Source(steps, flaws, installs, units)
 
 
 class _Reader:
@@ -198,8 +206,8 @@ class _Reader:
                 caught = [
                     each
                     for call in calls
-                    if isinstance(call, ast.Call) and _last_name(call.func) == "suppress"
-                    for each in map(_last_name, call.args)
+                    if isinstance(call, ast.Call) and last_name(call.func) == "suppress"
+                    for each in map(last_name, call.args)
                 ]
                 yield from self._block(
                     node.body, around._replace(catches=(*around.catches, *caught))
@@ -235,7 +243,7 @@ class _Reader:
 
     def _condition(self, node: ast.If, around: Import) -> Iterator[Import | Setting]:
         test = ast.unparse(node.test)
-        if test in ("__name__ == '__main__'", "'__main__' == __name__"):
+        if test in MAIN_TESTS:
             yield from self._block(node.body if self._is_entry else node.orelse, around)
         elif test.endswith("TYPE_CHECKING") and not test.startswith("not "):
             yield from self._block(node.orelse, around)
@@ -249,7 +257,7 @@ class _Reader:
     def _attempt(self, node: Any, around: Import) -> Iterator[Import | Setting]:
         survived = [handler for handler in node.handlers if not _gives_up(handler.body[-1])]
         caught = [
-            _last_name(each) if each else "BaseException"
+            last_name(each) if each else "BaseException"
             for handler in survived
             for each in getattr(handler.type, "elts", [handler.type])
         ]
@@ -320,7 +328,7 @@ class _Reader:
                     r"os|os\.path|osp|path|pathlib|(pathlib\.)?Path", ast.unparse(owner)
                 )
                 values = map(self._evaluate, [owner, *arguments] if is_method else arguments)
-                return str(_PATH_FUNCTIONS[_last_name(function)](*values))
+                return str(_PATH_FUNCTIONS[last_name(function)](*values))
         raise ValueError("not a constant")
 
 
@@ -328,11 +336,11 @@ def _variable(action: str, name: str | None, value: str | None) -> list[Setting]
     return [Setting(action, value, name)] if name and value is not None else []
 
 
-def _last_name(node: ast.expr) -> str:
+def last_name(node: ast.expr) -> str:
     return str(getattr(node, "attr", None) or getattr(node, "id", ""))
 
 
 def _gives_up(last: ast.stmt) -> bool:
     call = getattr(last, "value", None)
-    is_exit = isinstance(call, ast.Call) and _last_name(call.func) in ("exit", "quit", "_exit")
+    is_exit = isinstance(call, ast.Call) and last_name(call.func) in EXITS
     return is_exit or isinstance(last, ast.Raise)

@@ -160,6 +160,8 @@ def judge_attention(evidence: Evidence) -> Outcome:
     healthy = "correct both ways: " + "; ".join(
         f"{dtype} {', '.join(names)}" for dtype, names in works.items() if names
     )
+    for dtype in (dtype for dtype, names in works.items() if findings[dtype] and not names):
+        healthy += f"; none runs in {dtype} ({[*findings[dtype].values()][-1].detail})"
     errors = {
         dtype: {name: each.error for name, each in found.items() if each.error is not None}
         for dtype, found in findings.items()
@@ -246,6 +248,8 @@ def judge_dtype(evidence: Evidence) -> Outcome:
     data: dict[str, Any] = {"native": native, "emulated": emulated, "slowdown": slowdown}
     if correct:
         data["headline"] = f"{' '.join(correct)} correct"
+        if without := [dtype for dtype in evidence.computes() if _declines(evidence, dtype)]:
+            data["headline"] += f" (no attention in {listing(without)})"
     return _conclude(evidence, problems, healthy, **data)
 
 
@@ -280,6 +284,10 @@ def _emulation(
 def _attends(evidence: Evidence, dtype: str) -> bool:
     found = evidence.back_ends(dtype).values()
     return any(each.is_sound for each in found) and all(each.grade != "wrong" for each in found)
+
+
+def _declines(evidence: Evidence, dtype: str) -> bool:
+    return {each.grade for each in evidence.back_ends(dtype).values()} == {"declined"}
 
 
 def _blocked_by_matmul(evidence: Evidence) -> Outcome | None:

@@ -1,15 +1,20 @@
 """Which devices are the job's, and why one cannot be used."""
 
+from __future__ import annotations
+
 import re
 import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainworthy import fixes
 from trainworthy.outcome import Outcome, failed, passed
 from trainworthy.units import format_size, listing, plural
+
+if TYPE_CHECKING:
+    from trainworthy.facts.gpu_calls import GpuCall
 
 Facts = Mapping[str, Any]
 
@@ -52,6 +57,22 @@ def judge_absence(framework: str, asked: str, build: Facts, seen: Facts, python:
     """Why the device that the job asks for is not among those that the framework has `seen`."""
     found, fix = _explain_absence(framework, asked.partition(":")[0], build, seen, python)
     return failed(f"{found}; the job asks for {asked}.", fix=fix, subject=asked, **seen)
+
+
+def judge_call(call: GpuCall, build: Facts, seen: Facts, python: Path) -> Outcome:
+    """The entry point needs CUDA or NCCL whatever the options say, and torch lacks it."""
+    other = (
+        'use the back end "gloo" there'
+        if call.needs_nccl
+        else "test torch.cuda.is_available() first"
+    )
+    if seen["found"].get("cuda"):
+        found, fix = f"torch {build['version']} has no NCCL", other
+    else:
+        found, fix = _explain_absence("torch", "cuda", build, seen, python)
+        fix = fix if seen.get("nvml_gpus") else f"move to a machine with a GPU, or {other}"
+    summary = f"{found}, but {call.place} calls {call.code}, so the job will crash there."
+    return failed(summary, fix=fix, subject="cuda", **seen)
 
 
 def judge_fallback(

@@ -66,6 +66,9 @@ class Importer:
 
         return {"value": run_path(file)[function](*arguments)}
 
+    def _do_run(self, code: str) -> None:
+        exec(code, {})
+
     def _do_names(self, module: str) -> "dict[str, Any]":
         return {"value": list(vars(sys.modules[module])) if module in sys.modules else None}
 

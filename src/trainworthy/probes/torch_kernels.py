@@ -40,6 +40,7 @@ def describe_build() -> dict[str, Any]:
         "cuda": cuda,
         "hip": hip,
         "cudnn": cudnn and ".".join(map(str, cudnn)),
+        "nccl": torch.distributed.is_available() and torch.distributed.is_nccl_available(),
         "architectures": architectures.split(),
         "tf32": _allows_tf32(),
         "threads": torch.get_num_threads(),

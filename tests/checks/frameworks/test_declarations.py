@@ -115,3 +115,15 @@ def test_a_library_path_that_breaks_the_import_is_the_fix(bare, tmp_path):
     (tmp_path / "own/libdep.so").unlink()
     run = run_check(*options, env={"LD_LIBRARY_PATH": tmp_path / "other"})
     assert "--force-reinstall torch" in run.result("torch.import")["fix"], run.text
+
+
+@pytest.mark.parametrize("flag", ["--xla_removed_long_ago=true", "--xla_dump_hlo_as_text"])
+def test_a_flag_that_xla_refuses_is_one_failure_that_names_it(flag):
+    sound = "--xla_force_host_platform_device_count=2"
+    run = run_check("--select", "jax.device", env={"XLA_FLAGS": f"{sound} {flag}"})
+    result = run.result("jax.device")
+    if "removed" in flag:
+        assert (result["status"], result["fix"]) == ("fail", f"export XLA_FLAGS={sound}"), run.text
+        assert f"refuses {flag} in XLA_FLAGS" in result["summary"]
+    else:
+        assert result["status"] == "pass", run.text

@@ -224,3 +224,16 @@ def test_split_sums_that_torchs_own_setting_allows_are_one_warning(is_a_setting,
 
     with overridden("mm", split):
         assert problems(run_group("torch")) == expected
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+@pytest.mark.parametrize(
+    ("back_end", "expected"),
+    [("'nccl'", {"device": "fail"}), ("'nccl' if torch.cuda.is_available() else 'gloo'", {})],
+)
+def test_a_script_that_insists_on_nccl(tmp_path, back_end, expected):
+    script = tmp_path / "train.py"
+    script.write_text(f"import torch\ntorch.distributed.init_process_group({back_end})")
+    results = run_group("torch", script=script, device="auto")
+    assert problems(results) == expected
+    assert ("line 2 of train.py" in results["device"].summary) == bool(expected)

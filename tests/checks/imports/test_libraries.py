@@ -36,7 +36,8 @@ def test_frameworks_that_break_for_two_causes_are_two_failures(bare):
     ("source", "fix"),
     [
         ("raise ImportError('hub>=1 is required for a normal functioning')", "install kit==1.0"),
-        ("import declared", "install kit==1.0"),
+        ("raise ImportError('declared is 1, but kit requires version 2')", "'declared>=2'"),
+        ("import declared", "install 'declared>=2'"),
         ("import undeclared", "install undeclared"),
         ("raise OSError('libGL.so.1: cannot open shared object file')", "install -y libgl1"),
         ("raise OSError('damaged')", "--force-reinstall --no-deps kit==1.0"),
@@ -69,3 +70,25 @@ def test_unmet_pins_speak_for_the_imports_that_they_break(bare):
     failures = [r["subject"] for r in run.report["results"] if r["status"] == "fail"]
     assert failures == ["r.txt:1", "r.txt:2", "other"], run.text
     assert run.result("torch.import")["data"]["blocked_by"] == "packages.requirements"
+
+
+def test_a_conflict_that_stops_a_framework_is_one_failure_with_the_narrow_fix(bare):
+    bare.install("jax", "0.10.2", "Requires-Dist: jaxlib<=0.10.2,>=0.10.1")
+    bare.install("jaxlib", "0.6.2")
+    bare.write("jax.py", "raise RuntimeError('jaxlib is version 0.6.2, but jax requires version')")
+    options = ["--python", bare.python, "--select", "imports,packages,jax"]
+    for more, problems in (
+        ([], ["packages.conflicts", "jax.import"]),
+        (["--import", "jax"], ["packages.conflicts"]),
+    ):
+        run = run_check(*options, *more)
+        found = [r for r in run.report["results"] if r["status"] in ("warn", "fail")]
+        assert ([r["id"] for r in found], len(run.ids("fail"))) == (problems, 1), run.text
+        assert all(r["fix"].endswith("'jaxlib<=0.10.2,>=0.10.1'") for r in found)
+
+
+def test_the_variable_that_stops_an_import_is_found_among_others(bare):
+    bare.write("torch.py", "import os\nif os.getenv('TORCH_LOGS'): raise ValueError('invalid log')")
+    variables = {"TORCH_HOME": "here", "TORCH_LOGS": "dynamoo"}
+    found = run_check("--python", bare.python, "--select", "torch.import", env=variables)
+    assert found.result("torch.import")["fix"].startswith("unset TORCH_LOGS"), found.text

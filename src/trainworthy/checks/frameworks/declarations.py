@@ -27,9 +27,9 @@ def _declare(name: Literal["torch", "jax"]) -> None:
         """The framework imports in the job's interpreter.
 
         A damaged install, a missing shared library or a mismatched dependency stops a job on its
-        first line. A failed import is tried again without LD_LIBRARY_PATH. An absent framework
-        fails only if the job names it. The result's data describe the build: its version, CUDA,
-        cuDNN, architectures, TF32 and threads.
+        first line. A failed import is tried again without LD_LIBRARY_PATH and the framework's own
+        variables. An absent framework fails only if the job names it. The result's data describe
+        the build: its version, CUDA, cuDNN, architectures, TF32 and threads.
         """
         return _import(name, job, context)
 
@@ -40,7 +40,9 @@ def _declare(name: Literal["torch", "jax"]) -> None:
         A framework can count a GPU that it cannot use, so a real launch decides. A CPU-only build,
         a build without kernels for the card, a hidden GPU and a driver that will not start are each
         named as the cause, unless a `gpu` check has named it. With `--device auto` and no
-        accelerator the device is the CPU, which warns on a machine that has GPUs for the job.
+        accelerator the device is the CPU, which warns on a machine that has GPUs for the job, and
+        fails if the entry point calls for CUDA or NCCL under no condition. A variable that keeps
+        the framework from starting, such as XLA_FLAGS, is found by trying again without it.
         """
         return try_devices(name, job, context)
 

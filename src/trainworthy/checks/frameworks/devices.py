@@ -1,9 +1,12 @@
 """Finding the job's devices, and launching a kernel on each."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainworthy.checks.frameworks.roles import (
     is_bystander,
@@ -13,11 +16,16 @@ from trainworthy.checks.frameworks.roles import (
 )
 from trainworthy.checks.gpu.inventory import demand
 from trainworthy.checks.gpu.view import DriverView, is_held_by_caller
+from trainworthy.checks.imports.libraries import stopped_by_variable
 from trainworthy.context import Context
 from trainworthy.errors import describe_error
+from trainworthy.facts.ecosystem import names_its_code
 from trainworthy.facts.frameworks import frameworks_used, is_built_for_gpus
 from trainworthy.job import Job
 from trainworthy.outcome import Outcome, blocked, skipped, warned
+
+if TYPE_CHECKING:
+    from trainworthy.facts.gpu_calls import GpuCall
 
 _OTHER = {"torch": "jax", "jax": "torch"}
 
@@ -34,18 +42,24 @@ def try_devices(name: str, job: Job, context: Context) -> Iterator[Outcome]:
     if can_use_cuda and view.hangs and (culprit := view.culprit()):
         yield blocked(culprit)  # CUDA would wait for the same driver
         return
+    if name == "jax" and (refusal := _refused_flags(job, context)):
+        yield refusal
+        return
     context.progress("looking for devices")
     stays_on_cpu = job.device == "cpu" or (job.device, job.gpus) == ("auto", 0)
     seen = {"found": {}} if stays_on_cpu else probes_of(name).find_accelerators()
-    seen |= view.describe()
+    seen |= {**view.describe(), "visible_devices": os.environ.get("CUDA_VISIBLE_DEVICES")}
     asked, chosen = job.device, devices.choose_devices(job.device, seen["found"], job.gpus)
     # As a mere prerequisite, this check leaves --gpus to the one that brought it along.
     sees_gpus = "cuda:0" in chosen
     insists = demand(job, sees_gpus) and is_selected(f"{name}.device", job) and not view.culprit()
+    if name == "torch" and not stays_on_cpu and (call := _impossible_call(job, build, seen)):
+        culprit = view.culprit() if can_use_cuda else None
+        yield blocked(culprit) if culprit else devices.judge_call(call, build, seen, job.python)
+        return
     if insists and chosen == ["cpu"]:
         asked, chosen = "cuda", []
     if not chosen:
-        seen["visible_devices"] = os.environ.get("CUDA_VISIBLE_DEVICES")
         culprit = view.culprit() if can_use_cuda else None
         yield (
             _left_to_other(name, job, asked, build)
@@ -56,6 +70,11 @@ def try_devices(name: str, job: Job, context: Context) -> Iterator[Outcome]:
     for device in own:
         context.progress(f"launching a kernel on {device}")
         outcome = _try_device(name, device, build, seen, view)
+        if (name, device, outcome.status) == ("torch", own[0], "fail"):  # a bad allocator setting?
+            code = f"import torch; torch.ones(1, device={device!r}).item()"
+            if refusal := stopped_by_variable(name, code, job, context):
+                yield replace(refusal, data={**refusal.data, "restart_worker": True})
+                return
         if outcome.status == "pass" and device == own[0]:
             outcome.data["headline"] = device if len(own) == 1 else f"{device} to {own[-1]}"
         if outcome.status == "pass" and (asked, device) == ("auto", "cpu") and not view.culprit():
@@ -63,6 +82,31 @@ def try_devices(name: str, job: Job, context: Context) -> Iterator[Outcome]:
         yield outcome
     if insists and ":" not in asked and 0 < len(chosen) < (job.gpus or 0):
         yield devices.judge_shortfall(name, chosen, job.gpus or 0)
+
+
+def _refused_flags(job: Job, context: Context) -> Outcome | None:
+    """XLA ends the process at a flag that it does not know, so another process goes first."""
+    variables = dict(os.environ)
+    if names_its_code(job):
+        from trainworthy.facts.program import program_of
+
+        variables = program_of(job).variables(variables)
+    if not (variables.get("XLA_FLAGS") or variables.get("LIBTPU_INIT_ARGS")):
+        return None
+    return stopped_by_variable("jax", "import jax; jax.local_devices()", job, context, variables)
+
+
+def _impossible_call(job: Job, build: dict[str, Any], seen: dict[str, Any]) -> GpuCall | None:
+    """One that the entry point is sure to make, and that this torch cannot serve."""
+    has_gpu = seen["found"].get("cuda")
+    is_for_here = is_selected("torch.device", job) and not (job.target_gpu or job.target_memory)
+    if not (is_for_here and names_its_code(job)) or (has_gpu and build.get("nccl", True)):
+        return None
+    from trainworthy.facts.gpu_calls import find_gpu_calls
+    from trainworthy.facts.program import program_of
+
+    calls = find_gpu_calls(program_of(job).source.units)
+    return next((each for each in calls if each.needs_nccl or not has_gpu), None)
 
 
 def _try_device(

@@ -1,4 +1,4 @@
-"""What any check answers when a library that it needs does not import.
+"""What any check answers when a library that it needs does not import, or does not start.
 
 An earlier check may have failed for the same cause. Healthy runs must not wait for those checks,
 so a failure asks, by `awaits`, to be judged again once they have ended.
@@ -7,9 +7,10 @@ so a failure asks, by `awaits`, to be judged again once they have ended.
 import os
 import re
 import sys
+from collections.abc import Mapping
 
 from trainworthy import fixes
-from trainworthy.context import Context, Progress
+from trainworthy.context import Context
 from trainworthy.errors import describe_error
 from trainworthy.facts.distributions import normalise
 from trainworthy.facts.ecosystem import ML_PACKAGES, PROJECT_OF
@@ -20,7 +21,6 @@ from trainworthy.report import cause_of_block
 _PINS = "packages.requirements"
 # These may meet a broken package first. Their data name it as `broken`.
 _EARLIER = (_PINS, "imports.modules", "torch.import", "checkpoint.config", "tokenizer.load")
-_LIBRARY_PATH = "LD_LIBRARY_PATH"
 
 
 def absent(library: str, job: Job, context: Context) -> Outcome:
@@ -41,17 +41,33 @@ def unimportable(library: str, error: BaseException, job: Job, context: Context)
     refused = re.split(r"[^\w.-]", failure.message)[0]  # as in "tokenizers>=0.22 is required"
     if skip := _reported(context, broken, refused):
         return skip
-    if not failure.missing and _imports_without_library_path(library, job, context.progress):
-        broken, fix = _LIBRARY_PATH, f"unset {_LIBRARY_PATH}"
-        summary = (
-            f"{library} loads the wrong library from {_LIBRARY_PATH}={os.environ[_LIBRARY_PATH]}, "
-            f"and imports without it, so the job cannot start: {describe_error(error)}"
-        )
-    else:
-        _, words, fix = find_cause(failure, module, read_setup(job.python, [failure], [library]))
-        summary = f"{library} is installed but does not import, so the job cannot start: {words}."
-    outcome = failed(summary, fix=fix, cause=describe_error(error), broken=broken, awaits=_EARLIER)
-    return _reported(context, broken) or outcome
+    code = f"import {library}" + "".join(f"; {library}.{n}" for n in ML_PACKAGES.get(library, ()))
+    if not failure.missing and (outcome := stopped_by_variable(library, code, job, context)):
+        return outcome
+    _, words, fix = find_cause(failure, module, read_setup(job.python, [failure], [library]))
+    summary = f"{library} is installed but does not import, so the job cannot start: {words}."
+    return failed(summary, fix=fix, cause=describe_error(error), broken=broken, awaits=_EARLIER)
+
+
+def stopped_by_variable(
+    library: str, code: str, job: Job, context: Context, variables: Mapping[str, str] = os.environ
+) -> Outcome | None:
+    """If that code fails in a new process, and works there without one of the variables."""
+    from trainworthy.diagnosis.variables import find_culprit
+    from trainworthy.probes.import_process import Failure, ImportProcess
+
+    def attempt(chosen: Mapping[str, str]) -> Failure | None:
+        progress = context.progress
+        with ImportProcess(sys.path, job.timeout, variables=chosen, progress=progress) as process:
+            return process.ask("run", code, doing=f"starting {library} in a new process").failure
+
+    if not (culprit := find_culprit(attempt, variables)):
+        return None
+    name, words, fix = culprit
+    if variables[name] != os.environ.get(name):
+        fix = f"correct the script's line that sets {name}"
+    summary = f"{library} {words}, so the job cannot start."
+    return _reported(context, name) or failed(summary, fix=fix, broken=name, awaits=_EARLIER)
 
 
 def _reported(context: Context, broken: str, *others: str) -> Outcome | None:
@@ -65,22 +81,3 @@ def _reported(context: Context, broken: str, *others: str) -> Outcome | None:
             ):
                 return blocked(cause)
     return None
-
-
-def _imports_without_library_path(library: str, job: Job, progress: Progress) -> bool:
-    """A lazy package imports whatever its state, so it must also fail with the variable."""
-    if not os.environ.get(_LIBRARY_PATH):
-        return False
-    from trainworthy.probes.import_process import ImportProcess
-
-    def fails(variables: dict[str, str]) -> bool:
-        with ImportProcess(
-            sys.path, job.timeout, variables=variables, progress=progress
-        ) as process:
-            names = ML_PACKAGES.get(library, ())
-            return bool(
-                process.ask("import", library, names, doing=f"importing {library} again").failure
-            )
-
-    without = {name: value for name, value in os.environ.items() if name != _LIBRARY_PATH}
-    return not fails(without) and fails(dict(os.environ))

@@ -13,7 +13,12 @@ from typing import TYPE_CHECKING, Any
 from trainworthy.checks.crowding import at_most
 from trainworthy.checks.frameworks.roles import is_selected
 from trainworthy.context import Context
-from trainworthy.facts.ecosystem import ML_PACKAGES, modules_of_options, names_its_code
+from trainworthy.facts.ecosystem import (
+    FLASH_MODULES,
+    ML_PACKAGES,
+    modules_of_options,
+    names_its_code,
+)
 from trainworthy.facts.frameworks import frameworks_used
 from trainworthy.facts.interpreter import has_code
 from trainworthy.job import Job
@@ -56,7 +61,7 @@ def load(job: Job, context: Context) -> Outcome:
     from trainworthy.facts.source import Import
 
     program = Program(job, _search_path(job.module))
-    options = [Step(Import(name, place=flag)) for name, flag in modules_of_options(job).items()]
+    options = [Step(Import(name, place=why)) for name, why in modules_of_options(job).items()]
     inquiry = Inquiry(job, context, program, [*program.steps, *options])
     findings = [*_source_findings(job, program), *inquiry.findings()]
     loaded = list(dict.fromkeys(inquiry.trial.loaded))
@@ -202,8 +207,8 @@ def _left_to_another(finding: Outcome, job: Job, context: Context) -> Outcome | 
         return _handed(finding, f"{framework}.import", is_news=finding.subject != framework)
     if finding.status != "fail":
         return None
-    is_back_end = modules_of_options(job).get(str(finding.subject), "").startswith("--attention")
-    if is_back_end and finding.subject != "xformers" and _will_run("torch.attention", job):
+    is_back_end = finding.subject in modules_of_options(job).keys() & FLASH_MODULES.values()
+    if is_back_end and _will_run("torch.attention", job):
         return _handed(finding, "torch.attention", is_news=True)
     return None
 

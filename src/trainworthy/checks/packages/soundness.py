@@ -152,7 +152,13 @@ def _all_sound(survey: Survey, finding: str) -> Outcome:
 def _is_caused_by(name: str, alike: Sequence[Conflict], finding: Outcome) -> bool:
     """The failure runs through a package that has this conflict, and names the other side."""
     data = finding.data
-    if data.get("framework") or data["cause"] in ("library", "library-path", "lock", "own"):
+    if data.get("framework") == name or data["cause"] in (
+        "library",
+        "library-path",
+        "lock",
+        "own",
+        "variable",
+    ):
         return False
     projects = data.get("projects", ())
     if not any(each.needer.name in projects for each in alike):
@@ -177,7 +183,7 @@ def _judge_conflict(
         first = broken[0].data
         summary += f", and importing {first['stops'][0]} ({first['place']}) fails: {first['error']}"
     else:
-        summary += "; the job may fail when it reaches the code that depends on that."
+        summary += "; the job fails if it reaches code that depends on that."
     # One range that satisfies every package in use, not only those that complain now.
     fix = survey.install(name + common_range(survey.used.demands[name]))
     if name in FRAMEWORKS and found:  # let the add-on follow the framework
