@@ -2,6 +2,7 @@ import os
 import shutil
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
@@ -291,3 +292,9 @@ def test_a_peft_that_does_not_import_is_one_failure(tiny, monkeypatch):
     adapter = save_lora("lora", tiny)
     monkeypatch.setitem(frameworks._failures, "peft", ImportError("no such luck"))
     assert "no such luck" in sole_problem(adapter, "checkpoint.adapter").summary
+
+
+def test_a_peft_that_refuses_a_newer_ones_setting_is_told_to_upgrade(tiny, monkeypatch):
+    adapter = save_lora("lora", tiny)
+    monkeypatch.setattr(peft.PeftConfig, "from_pretrained", lambda _: peft.LoraConfig(new=1))
+    assert sole_problem(adapter, "checkpoint.adapter").fix.endswith("--upgrade peft")

@@ -141,6 +141,12 @@ FAULTS = {
     "wide-template": (saved_as("chat_template.jinja", "utf-16"), "load", "fail", "jinja is UTF-16"),
     "marked-template": (saved_as("chat_template.jinja", "utf-8-sig"), "chat", "warn", "order mark"),
     "marked-word-list": (word_list_with_a_mark, "load", "fail", "byte order mark"),
+    "newer-file": (
+        lambda f: edit_json(f / "tokenizer.json", decoder={"type": "New"}),
+        "load",
+        "fail",
+        "a newer transformers",
+    ),
     "added-token": (
         resaved(lambda t: t.add_special_tokens({"pad_token": "[PAD]"})),
         "embedding",

@@ -96,6 +96,9 @@ def adapter(job: Job, context: Context) -> Iterator[Outcome]:
             with own.configs() as folder:
                 match = match_adapter(blueprint, folder, tensors)
         except (ValueError, TypeError, KeyError) as error:
+            if "unexpected keyword argument" in str(error):
+                summary = f"a newer peft saved {ADAPTER_CONFIG}: {describe_error(error)}"
+                return failed(summary, fix=pip_install(job.python, "--upgrade", "peft"))
             summary = f"peft cannot put it on {own.facts['base']}: {describe_error(error)}"
             fix = "use the base that it was trained on, and a peft as new as the one that saved it"
             return failed(summary, fix=fix)

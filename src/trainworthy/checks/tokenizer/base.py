@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 FILES, LOAD = "checkpoint.files", "tokenizer.load"
 _NONE_NAMED = "no --tokenizer and no --model that has one"
 _READERS = ("sentencepiece", "tiktoken", "fugashi", "sacremoses")  # transformers may ask for these
+_SAVED_BY_NEWER = r"Tokenizer class \w+ does not exist|did not match any variant of untagged enum"
 _SENTENCE = "The quick brown fox."
 
 
@@ -203,6 +205,9 @@ def _explain(error: TokenizerError, job: Job, context: Context, name: str) -> Ou
                 fix="name the right one with --tokenizer, or call "
                 f"tokenizer.save_pretrained({name!r})",
             )
+    if re.search(_SAVED_BY_NEWER, str(error)):
+        summary = f"it does not load, as when a newer transformers saved it: {error}"
+        return failed(summary, fix=pip_install(job.python, "--upgrade", "transformers"))
     lacking = (each for each in _READERS if each in str(error).lower() and not is_installed(each))
     library = next(lacking, None)
     fix = pip_install(job.python, library) if library else error.fix or _restore(name)
