@@ -33,9 +33,16 @@ class Launch(NamedTuple):
     account: Mapping[str, Any] | None = None  # what was read, for the report; it holds none
     ranks: int | None = None  # processes on each node
     may_lack_gpus: bool = False  # `gpus` counts ranks, which a machine with no GPU runs on CPUs
-    lenient: Sequence[str] = ()  # checks that rest on a guess, so that they only warn
+    lenient: Sequence[str] = ()  # ids and groups that rest on a guess, so that they only warn
     unread: Sequence[str] = ()  # what it names and could not be read, for the verdict's notes
     missing: Sequence[Sequence[str]] = ()  # where each is named, its kind and its name
+    shell_scripts: Sequence[str] = ()  # files that a shell will read
+    has_command: bool = False  # and not only a --from file
+    parser: str | None = None  # the class of its script's parser, if all its flags are known
+    arguments: Sequence[str] = ()  # of its script, without those that need a shell
+    arguments_are_partial: bool = False
+    config: str | None = None  # the file of settings among them, if it was read
+    reporters: Sequence[str] = ()  # of the Trainer's `report_to`
     is_trainer: bool = False  # it is known to use transformers' Trainer
     master_port: int | None = None  # which the launcher will listen on, on this node
     lora_targets: Sequence[str] = ()  # as peft's `target_modules`; a lone one may be a pattern

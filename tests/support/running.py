@@ -53,7 +53,8 @@ class Run:
 
 def run_check(*arguments, **more):
     """Run a preflight in a process of its own; takes the keywords of `run_cli`."""
-    done = run_cli(*arguments, "--json", "-", **more)
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    done = run_cli(*arguments[:end], "--json", "-", *arguments[end:], **more)
     assert done.stdout.startswith("{"), f"exit {done.returncode}, no report:\n{done.stderr}"
     return Run(done.returncode, json.loads(done.stdout), done.stderr)
 

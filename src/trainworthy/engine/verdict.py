@@ -28,7 +28,7 @@ _FIGURES = {
 def apply_policy(result: Result, check: Check, job: Job) -> Result:
     """What `optional`, `--require` and `--strict` make of a result."""
     status, is_required = result.status, check.is_named_by(job.require)
-    is_optional = check.optional or check.id in job.launch.lenient
+    is_optional = check.optional or check.is_named_by(job.launch.lenient)
     if status == "fail" and is_optional and not is_required:
         status = "warn"
     if status == "warn" and (is_required or job.strict):

@@ -45,7 +45,7 @@ def _read_command(words: Sequence[str], reading: Reading) -> None:
     if words[1:] or len(words[0].split()) == 1 or os.path.exists(words[0]):
         if all(map(ASSIGNMENT.match, words)):
             raise UsageError("the command after -- sets variables and names no program")
-        for name in ("script", "module"):  # those of a --from file
+        for name in ("script", "module", "parser"):  # those of a --from file
             reading.facts.pop(name, None)
         commands.read_command(words, COMMAND, reading)
     elif not commands.read_script(words[0], "the quoted command", reading, [], has_lines=False):

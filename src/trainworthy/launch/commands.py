@@ -28,9 +28,10 @@ from trainworthy.launch.table import Dialect, apply, count, count_or_auto, fewes
 
 Words = Sequence[str]
 
+_OLD_TORCHRUN = "torch.distributed.launch"  # unlike torchrun, it passes the rank as a flag
 _MODULES = {  # `python -m` of these is a launcher
     "torch.distributed.run": ["torchrun"],
-    "torch.distributed.launch": ["torchrun"],
+    _OLD_TORCHRUN: ["torchrun"],
     "accelerate.commands.launch": ["accelerate", "launch"],
     "accelerate.commands.accelerate_cli": ["accelerate"],
     "deepspeed.launcher.runner": ["deepspeed"],
@@ -184,7 +185,8 @@ def _read_python(origin: Setting, words: Words, reading: Reading) -> None:
 
 def _read_module(module: Setting, words: Words, reading: Reading) -> None:
     if launcher := _MODULES.get(module.value):
-        origin = Setting(None, module.source, launcher[0])
+        name = module.value if module.value == _OLD_TORCHRUN else launcher[0]
+        origin = Setting(None, module.source, name)
         _READERS[launcher[0]](origin, [*launcher[1:], *words], reading)
     elif module.value not in _TOOLS:
         _read_entry({"module": module}, [module.value, *words], module.source, reading)
@@ -198,6 +200,7 @@ def _read_entry(flags: Settings, words: Words, source: str, reading: Reading) ->
         read_command(words, source, reading)
         return
     entry, dialect = Setting(words[0], source, "the entry point"), None
+    declared: list[str] = []
     reading.learn("starts_python", True, entry)
     if entry.needs_shell:
         reading.doubt(entry, NEEDS_SHELL)
@@ -210,7 +213,22 @@ def _read_entry(flags: Settings, words: Words, source: str, reading: Reading) ->
         reading.learn("script", path, entry._replace(key=""))
         code = programs.head_of(path, documents.MOST_BYTES)
         dialect = next((each for s, each in _SOURCE_SIGNS.items() if re.search(s, code)), None)
-    configs.read_arguments(words[1:], source, reading, dialect)
+        if "Parser(" in code:
+            added = [f"{flags['local_rank'].value}=0"] if "local_rank" in flags else []
+            declared = _read_declarations(entry._replace(value=path), [*added, *words[1:]], reading)
+    configs.read_arguments(words[1:], source, reading, dialect, declared)
+
+
+def _read_declarations(script: Setting, arguments: Words, reading: Reading) -> list[str]:
+    """The flags that a script declares. If they are all it takes, its arguments can be tried."""
+    from trainworthy.facts.declarations import read_declarations
+
+    if not (declared := read_declarations(script.value)):
+        return []
+    if declared.refuses_others:
+        reading.learn("parser", declared.parser, script)
+        reading.learn("arguments", arguments, script)
+    return [name for flag in declared.flags for name in flag.names]
 
 
 def _torchrun_flags(words: Words, source: str, reading: Reading) -> tuple[Settings, list[str]]:
@@ -223,6 +241,8 @@ def _torchrun_flags(words: Words, source: str, reading: Reading) -> tuple[Settin
         if value := reading.environment.get(variable := f"PET_{name.upper()}"):
             flags.setdefault(name, Setting(value, source, variable))
     apply(TORCHRUN, flags, reading)
+    if not any(name.startswith(("rdzv", "standalone")) for name in flags):
+        _learn_port(flags, reading)
     if (ranks := flags.get("nproc_per_node")) and ranks.value in ("gpu", "auto"):
         reading.learn("takes_all_gpus", True, ranks)
         if ranks.value == "gpu":
@@ -230,10 +250,21 @@ def _torchrun_flags(words: Words, source: str, reading: Reading) -> tuple[Settin
     return flags, rest
 
 
+def _learn_port(flags: Settings, reading: Reading) -> None:
+    """Only the first node listens."""
+    port, node = flags.get("master_port"), flags.get("node_rank")
+    is_first = node.value == "0" if node else not reading.get("unknown_nodes")
+    if port and is_first and re.fullmatch(r"[1-9][0-9]{0,4}", str(port.value)):
+        reading.learn("master_port", int(port.value), port)
+
+
 def _read_torchrun(origin: Setting, words: Words, reading: Reading) -> None:
     reading.facts.pop("tasks", None)  # each of Slurm's tasks is then a launcher, and no rank
     reading.learn("framework", ["torch"], origin)
-    _read_entry(*_torchrun_flags(words, origin.source, reading), origin.source, reading)
+    flags, rest = _torchrun_flags(words, origin.source, reading)
+    if origin.key == _OLD_TORCHRUN and not flags.keys() & {"use_env", UNKNOWN}:
+        flags["local_rank"] = origin._replace(value="--local-rank")
+    _read_entry(flags, rest, origin.source, reading)
 
 
 def _accelerate_flags(words: Words, source: str, reading: Reading) -> tuple[Settings, list[str]]:
@@ -268,6 +299,9 @@ def _read_deepspeed(origin: Setting, words: Words, reading: Reading) -> None:
     elif hosts := flags.pop("hostfile", None):
         _read_hostfile(hosts, reading)
     apply(DEEPSPEED_LAUNCHER, flags, reading)
+    _learn_port(flags, reading)
+    if not flags.keys() & {"no_local_rank", UNKNOWN}:
+        flags["local_rank"] = origin._replace(value="--local_rank")
     _read_entry(flags, rest, origin.source, reading)
 
 

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 from trainworthy.facts import hub
 from trainworthy.job import OPTIONS, Launch, parse_option
 from trainworthy.launch.dialects import NEWEST, NEWEST_IF_ANY
-from trainworthy.launch.reading import Reading, Setting
+from trainworthy.launch.reading import UNKNOWN, Reading, Setting
 
-_NEEDS = ("processes", "resume", "push_to_hub", "wandb")
+_NEEDS = ("processes", "lora_targets", "eval_data", "resume", "push_to_hub", "wandb")
 _SHOWN = (*OPTIONS, *_NEEDS)
+# A script's own batch size may be that of all ranks, and its data may have a form of its own.
+_DOUBTED = {"batch_size": "fit.memory", "data": "data"}
 _TOKENS = {"hub_token": "HF_TOKEN", "push_token": "HF_TOKEN", "wandb_token": "WANDB_API_KEY"}
 
 
@@ -42,6 +44,13 @@ def conclude(reading: Reading, given: Collection[str], configured: Collection[st
         lenient=tuple(_lenient(reading, assumed)),
         unread=tuple(_unread(reading, {*given, *configured})),
         missing=tuple(e for e in reading.missing if e[1] != "script" or "script" not in given),
+        shell_scripts=tuple(reading.shell_scripts),
+        has_command=bool(reading.get("has_command")),
+        **({} if "script" in given else _entry(reading)),
+        reporters=tuple(reading.get("reporters") or ()) if _starts_trainer(reading) else (),
+        master_port=reading.get("master_port") if _starts_here(reading) else None,
+        lora_targets=tuple(reading.get("lora_targets") or ()),
+        eval_data=tuple(reading.get("eval_data") or ()),
         is_trainer=bool(reading.get("trainer")),
         resume=None if resume in (NEWEST, NEWEST_IF_ANY) else resume,
         resumes_newest={NEWEST: "always", NEWEST_IF_ANY: "if any"}.get(resume),
@@ -53,6 +62,26 @@ def conclude(reading: Reading, given: Collection[str], configured: Collection[st
         secrets=tuple(dict.fromkeys(reading.secrets)),
     )
     return Conclusion(_options(facts), _options(assumed), variables, launch)
+
+
+def _entry(reading: Reading) -> dict[str, Any]:
+    words = reading.get("arguments") or []
+    # The script of a --from file may be meant to get more arguments.
+    is_partial = not reading.get("has_command") or any(UNKNOWN in word for word in words)
+    return {
+        "parser": reading.get("parser"),
+        "arguments": tuple(word.replace(UNKNOWN, "?") for word in words),
+        "arguments_are_partial": is_partial,
+        "config": reading.get("config"),
+    }
+
+
+def _starts_trainer(reading: Reading) -> bool:
+    return bool(reading.get("trainer") and reading.get("starts_python"))
+
+
+def _starts_here(reading: Reading) -> bool:
+    return bool(reading.get("has_command") and not reading.get("is_elsewhere"))
 
 
 def _options(facts: dict[str, Setting]) -> dict[str, Any]:
@@ -77,12 +106,16 @@ def _join_dtype(reading: Reading) -> None:
 
 
 def _join_lora(reading: Reading) -> None:
-    if not (rank := reading.get("rank")):
+    rank = reading.get("rank")
+    if not rank or reading.get("lora") is False:
+        reading.facts.pop("lora_targets", None)
+    if not rank:
         return
     if reading.get("lora") is not False:
         _derive(reading, "lora_rank", rank, "rank")
     elif "rank" in reading.facts:
-        reading.doubt(reading.facts["rank"], "LoRA is not switched on, so it has no effect")
+        why = f"LoRA is not switched on; if the job uses it all the same, add --lora-rank {rank}"
+        reading.doubt(reading.facts["rank"], why)
 
 
 def _join_ranks(reading: Reading) -> None:
@@ -129,7 +162,7 @@ def _join_paths(reading: Reading) -> None:
         is_path = hub.kind_of(name) == "path" or os.path.exists(reading.path(name))
         return reading.path(name) if is_path and "://" not in name else name
 
-    for name in ("model", "data"):
+    for name in ("model", "data", "eval_data"):
         if found := reading.get(name):
             _derive(reading, name, [*map(moved, found)], name)
     if tokenizer := reading.get("tokenizer"):
@@ -142,8 +175,12 @@ def _join_paths(reading: Reading) -> None:
 def _join_needs(reading: Reading) -> None:
     if reading.get("push_to"):
         _derive(reading, "push_to_hub", True, "push_to")
+    if names := {"wandb", "all"} & set(reading.get("reporters") or ()):
+        _derive(reading, "wandb", "yes" if "wandb" in names else "if installed", "reporters")
+    if reading.get("keeps_checkpoints") and not reading.get("resume"):
+        reading.assume("resume", NEWEST_IF_ANY, reading.assumed["output_dir"].source)
     # Only a trainer that is known, and started here, is sure to import these.
-    if reading.get("trainer") and reading.get("starts_python"):
+    if _starts_trainer(reading):
         wanted = {
             "deepspeed": reading.facts.get("uses_deepspeed"),
             "wandb": reading.get("wandb") == "yes" and reading.facts["wandb"],
@@ -177,6 +214,7 @@ def _lenient(reading: Reading, assumed: Collection[str]) -> Iterator[str]:
     """The checks whose failure would rest on what is not known."""
     if "dtype" in assumed:
         yield "torch.dtype"
+    yield from (name for fact, name in _DOUBTED.items() if fact in reading.guessed & {*assumed})
     unknowns = ("unmodelled", "unknown_optimizer", "unknown_lora", "unknown_sharding")
     if any(name in reading.facts for name in unknowns):
         yield "fit.memory"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from trainworthy.errors import UsageError
@@ -11,6 +11,7 @@ from trainworthy.facts import hub
 from trainworthy.launch import dialects, documents
 from trainworthy.launch.dialects import ACCELERATE, AXOLOTL, DEEPSPEED, LLAMA_FACTORY, TRL
 from trainworthy.launch.flags import script_flags
+from trainworthy.launch.own_flags import read_own_flags
 from trainworthy.launch.reading import UNKNOWN, Reading, Setting, Settings, name_only
 from trainworthy.launch.table import Dialect, apply, is_on
 from trainworthy.units import MIB, plural
@@ -48,9 +49,16 @@ def read_config(path: str, document: dict[Any, Any], reading: Reading) -> bool:
 
 
 def read_arguments(
-    words: Sequence[str], source: str, reading: Reading, dialect: Dialect | None
+    words: Sequence[str],
+    source: str,
+    reading: Reading,
+    dialect: Dialect | None,
+    declared: Collection[str] = (),
 ) -> None:
-    """A script's arguments. `dialect` is None unless the script is known to be of one."""
+    """A script's arguments. `dialect` is None unless the script is known to be of one.
+
+    `declared` are the flags that its own code names.
+    """
     flags, overrides, others = script_flags(words, source)
     for name, setting in (flags | overrides).items():
         reading.keep_secret(name, setting.value)
@@ -58,6 +66,8 @@ def read_arguments(
     if others and (others[0].lower().endswith(documents.SUFFIXES) or dialect is AXOLOTL):
         named = Setting(others.pop(0), source, "its config")
     settings = _named_config(named, reading, dialect) if named else {}
+    if named and settings:
+        reading.learn("config", reading.path(str(named.value)), named)
     if settings or dialect:
         flags.pop("config", None)
     # Of flags, only this one is a sure sign: other scripts have a --base_model or a --cutoff_len.
@@ -74,6 +84,8 @@ def read_arguments(
         reading.unknown.append((source, plural(len(others), "positional argument")))
     if chosen:
         reading.learn("trainer", chosen.name, Setting(None, source))
+    else:
+        read_own_flags(flags, declared, reading)
     _read_trainer(chosen or dialects.TRANSFORMERS, settings | flags, reading, bool(chosen))
 
 

@@ -5,6 +5,7 @@ Most facts are options of `Job`. The others, which `conclusion.py` joins:
     weights, autocast       the two halves of `dtype`
     lora, rank              whether LoRA is on, and its rank if so
     ranks, all_ranks        processes on each node, and on all of them
+    reporters               the names of `report_to`
     unmodelled              a way to save memory that `fit` does not know
     unknown_FACT            the launch sets FACT, to something that could not be read
 """
@@ -87,9 +88,8 @@ def _token(value: object) -> str | None:
     return None if str(value).lower() in ("true", "false") else text(value)
 
 
-def _wandb(value: object) -> str | None:
-    names = re.findall(r"\w+", str(value).lower())
-    return "yes" if "wandb" in names else "if installed" if "all" in names else None
+def _words(value: object) -> list[str]:
+    return re.findall(r"\w+", str(value).lower())
 
 
 def _datasets(value: Any) -> list[str] | None:
@@ -114,6 +114,12 @@ def _mixture(value: Any) -> list[str] | None:
 
 def _commas(value: object) -> list[str] | None:
     return [name.strip() for each in texts(value) or () for name in each.split(",")] or None
+
+
+def _targets(value: object) -> list[str] | None:
+    """Names, which scripts also take between commas; or one pattern."""
+    is_plain = re.fullmatch(r"[\w., -]+", str(value))
+    return _commas(value) if is_plain else texts(value)
 
 
 def _on(result: object) -> Convert:
@@ -164,7 +170,7 @@ _TRAINER: dict[str, tuple[str, Convert]] = {
     "hub_model_id": ("hub_model_id", text),
     "push_to_hub_token": ("push_token", _token),
     "hub_token": ("push_token", _token),
-    "report_to": ("wandb", _wandb),
+    "report_to": ("reporters", _words),
     "wandb_api_key": ("wandb_token", _token),
     "trust_remote_code": ("trust_remote_code", truth),
     "model_name_or_path": ("model", texts),
@@ -179,6 +185,7 @@ TRANSFORMERS = Dialect(
         "tokenizer_name": ("tokenizer", text),
         "tokenizer_name_or_path": ("tokenizer", text),
         "train_file": ("data", texts),
+        **dict.fromkeys(("validation_file", "eval_file"), ("eval_data", texts)),
         "dataset_name": ("data", texts),
         "datasets": ("data", _datasets),
         **dict.fromkeys(("dataset_mixer", "dataset_mixture"), ("data", _mixture)),
@@ -189,6 +196,7 @@ TRANSFORMERS = Dialect(
         "dtype": ("weights", _weights),
         "attn_implementation": ("attention", text),
         "use_peft": ("lora", truth),
+        **dict.fromkeys(("target_modules", "lora_target_modules"), ("lora_targets", _targets)),
         "lora_r": ("rank", count),
         "load_in_8bit": ("quantize", when("8bit")),
         "load_in_4bit": ("quantize", when("4bit")),
@@ -234,6 +242,8 @@ AXOLOTL = Dialect(
         "bfloat16": ("weights", when("bf16")),
         "bf16": ("weights", _unless_auto(when("bf16"))),
         "adapter": ("lora", is_on),
+        "lora_target_modules": ("lora_targets", texts),
+        "lora_target_linear": ("lora_targets", when(["all-linear"])),
         "lora_r": ("rank", count),
         "load_in_8bit": ("quantize", when("8bit")),
         "load_in_4bit": ("quantize", when("4bit")),
@@ -284,6 +294,7 @@ LLAMA_FACTORY = Dialect(
         "pure_bf16": ("weights", when("bf16")),
         "finetuning_type": ("lora", choice({"lora": True, "full": False})),
         "lora_rank": ("rank", count),
+        "lora_target": ("lora_targets", _commas),
         "quantization_bit": ("quantize", choice({"4": "4bit", "8": "8bit", "none": None})),
         "flash_attn": (
             "attention",

@@ -63,10 +63,12 @@ class Reading:
     unknown: list[tuple[str, str]] = field(default_factory=list)  # source, flag or key
     irrelevant: list[tuple[str, str]] = field(default_factory=list)
     missing: list[tuple[str, str, str]] = field(default_factory=list)  # source, kind, name
+    guessed: set[str] = field(default_factory=set)  # assumed facts that rest on a flag's name
     variables: Settings = field(default_factory=dict)
     unknown_variables: set[str] = field(default_factory=set)  # `*` if any may have been set
     of_slurm: dict[str, str] = field(default_factory=dict)  # variables that it would give the job
     scripts: set[str] = field(default_factory=set)  # those that have been followed
+    shell_scripts: list[str] = field(default_factory=list)  # the same, as they were named
     secrets: list[str] = field(default_factory=list)
     folder: str = ""  # where a `cd` has led
     # Shared by all forks, so that scripts which name each other come to an end.

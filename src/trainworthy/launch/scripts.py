@@ -42,6 +42,8 @@ class Script:
     def read(self, text: str, source: str, has_lines: bool = True) -> bool:
         """Returns whether it starts any Python program."""
         slurm.read_directives(text, source, self._reading)
+        if has_lines and "#SBATCH" not in text:  # Slurm runs a copy
+            self._values["0"] = self._values["BASH_SOURCE"] = os.path.abspath(source)
         self._follow(text, source, has_lines)
         if not self._launches:
             return False
@@ -71,6 +73,7 @@ class Script:
             if os.path.realpath(source) in self._reading.scripts:
                 return
             self._reading.scripts.add(os.path.realpath(source))
+            self._reading.shell_scripts.append(source)
         self._reading.count_piece(source)
         is_guarded = False  # by a test, as in `[ -z "$A" ] && A=1`
         for command in Parser(text, source, self._look_up).commands():
@@ -123,7 +126,8 @@ class Script:
                 self._assign(name, "" if program == "unset" else UNKNOWN, place)
                 self._reading.variables.pop(name, None)
         elif program == "shift":
-            self._values |= {name: UNKNOWN for name in self._values if not name.isidentifier()}
+            moved = (name for name in self._values if name != "0" and not name.isidentifier())
+            self._values |= dict.fromkeys(moved, UNKNOWN)
         elif program == "set" and arguments[:1] in (["-a"], ["+a"]):
             self._exports_all = arguments[0] == "-a"
         elif program in ("cd", "pushd") and arguments:
@@ -211,7 +215,9 @@ class Script:
         if os.path.basename(file.value) == "activate":
             self._activate(os.path.dirname(os.path.dirname(path)) or None, file.source)
         elif is_own and os.path.isfile(path) and not path.endswith(("rc", "profile", "conda.sh")):
+            outer, self._values["BASH_SOURCE"] = self._values.get("BASH_SOURCE", UNKNOWN), path
             self._follow(documents.text_of(path), self._reading.path(file.value))
+            self._values["BASH_SOURCE"] = outer
         else:
             self._reading.unknown_variables.add("*")
             self._reading.doubt(file._replace(key=f"source {file.value}"), "it is not followed")

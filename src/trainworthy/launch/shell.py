@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ast
 import operator
+import os
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
@@ -30,6 +31,12 @@ _NAME = re.compile(r"[A-Za-z_]\w*|[\d@*#?$!-]", re.ASCII)
 _BRACED = re.compile(r"([A-Za-z_]\w*|\d+|[@*])(\[[@*]\])?(:?[-=?+]|(?=\}))", re.ASCII)
 _SKIPPED = re.compile(r"\\.|\$[({]|'[^']*'|(?<=\s)#[^\n]*|.", re.DOTALL)
 _SKIPPED_IN_QUOTES = re.compile(r"\\.|\$[({]|.", re.DOTALL)
+# The usual ways for a script to find its own folder, without their quotes and redirections.
+_OWN_FOLDER = re.compile(
+    r"(?P<enters>\$\(cd )?\$\(dirname (?P<resolves>\$\((realpath|readlink -f) )?"
+    r"\$\{?(?P<name>0|BASH_SOURCE)(\[0\])?\}?(?(resolves)\))\)"
+    r"(?(enters)(?P<onwards>(/[\w./-]*)?) *(&&|;) pwd( -P)? *\))"
+)
 _CLOSERS = {"(": ")", "{": "}", '"': '"'}
 _OPERATORS: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
@@ -178,6 +185,8 @@ class Parser:
             self._skip_past("(", start)
             if found := re.fullmatch(r"\$\(\((.*)\)\)", self._text[start : self._at]):
                 value = self._arithmetic(found[1])
+            else:
+                value = self._own_folder(self._text[start : self._at])
         elif opening == "${":
             self._at += 1
             value = self._braced(start)
@@ -211,6 +220,14 @@ class Parser:
         if value is None:
             return "" if re.fullmatch(r"(PYTHON|C|\w*LIBRARY_)PATH", name) else UNKNOWN
         return value if is_whole or isinstance(value, str) else "".join(value[:1])
+
+    def _own_folder(self, code: str) -> str:
+        plain = re.sub(r'"|-- |(?<=\() +| +(?=\))| *[&2]?> ?(/dev/null|&1)', "", code[:200])
+        found = _OWN_FOLDER.fullmatch(plain)
+        if not found or UNKNOWN in (script := str(self._variable(found["name"]))):
+            return UNKNOWN
+        folder = os.path.dirname(os.path.realpath(script) if found["resolves"] else script)
+        return os.path.normpath(folder + (found["onwards"] or ""))
 
     def _arithmetic(self, formula: str) -> str:
         names = r"\$?\{?([A-Za-z_]\w*)\}?"

@@ -26,7 +26,7 @@ class _RmsNorm(torch.autograd.Function):
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=wide)
         scale = (length.square() / x.shape[-1] + eps).rsqrt()
         ctx.save_for_backward(x, weight, scale)
-        normed = x * scale
+        normed: Tensor = x * scale
         return (normed if weight is None else normed.mul_(weight)).to(x.dtype)
 
     @staticmethod

@@ -1,0 +1,77 @@
+import os
+from pathlib import Path
+
+import pytest
+
+NAMES = ("data", "out-dir", "ckpt_dir", "batch-size", "num-workers", "resume")
+SCRIPT = "import argparse\np = argparse.ArgumentParser()\n{}\np.parse_args()\n".format(
+    "\n".join(f"p.add_argument('--{name}')" for name in NAMES)
+)
+COMMAND = "python train.py --data a.npy --out-dir runs --batch-size 4 --num-workers 2"
+
+
+def test_the_usual_names_count_only_if_the_script_declares_them(read, write):
+    assert (read(COMMAND).data, read(COMMAND).batch_size) == ((), None)
+    write("train.py", SCRIPT)
+    job = read(COMMAND)
+    assert (job.data, job.batch_size, job.loader_workers) == (("a.npy",), 4, 2)
+    assert job.output_dir == Path("runs")
+    assert set(job.launch.lenient) == {"data", "fit.memory"}
+    assert read(COMMAND, data="b.jsonl").launch.lenient == ("fit.memory",)
+
+
+def test_what_it_resumes_from(read, write):
+    write("train.py", SCRIPT)
+    assert read("python train.py --ckpt_dir ckpt").launch.resumes_newest == "if any"
+    assert not read("python train.py --resume auto").launch.missing
+    absent = read("python train.py --resume last.pt").launch
+    assert (absent.resume, absent.missing) == (None, (("command", "checkpoint", "last.pt"),))
+    assert read(f"python train.py --resume {write('last.pt', '')}").launch.resume == "last.pt"
+
+
+@pytest.mark.parametrize(
+    ("words", "targets"),
+    [
+        ("--lora_r 8 --lora_target_modules q_proj v_proj", ("q_proj", "v_proj")),
+        ("--lora_r 8 --lora_target_modules q_proj,v_proj", ("q_proj", "v_proj")),
+        ("--lora_r 8 --target_modules '.*[0-9]{1,2}.q_proj'", (".*[0-9]{1,2}.q_proj",)),
+        ("--lora_r 8 --use_peft False --lora_target_modules q_proj", ()),
+    ],
+)
+def test_lora_targets(read, words, targets):
+    assert read(f"python train.py {words}").launch.lora_targets == targets
+
+
+def test_evaluation_files_are_no_training_rows(read):
+    job = read("python train.py --train_file a.jsonl --validation_file b.jsonl")
+    assert (job.data, job.launch.eval_data) == (("a.jsonl",), ("b.jsonl",))
+
+
+@pytest.mark.parametrize(
+    ("launcher", "port"),
+    [
+        ("torchrun --master-port 29600", 29600),
+        ("deepspeed --master_port=29600", 29600),
+        ("torchrun --master-port 29600 --nnodes 2 --node-rank 1", None),
+        ("torchrun --master-port 29600 --standalone", None),
+        ("srun torchrun --master-port 29600", None),
+    ],
+)
+def test_the_port_that_will_be_bound_here(read, launcher, port):
+    assert read(f"{launcher} train.py").launch.master_port == port
+
+
+@pytest.mark.parametrize(
+    "folder",
+    [
+        '"$(dirname "$0")"',
+        "$(dirname $0)",
+        '"$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")"',
+        '"$( cd -- "$( dirname -- "${BASH_SOURCE[0]}" )" &> /dev/null && pwd )"',
+        '"$(cd "$(dirname "$0")/.." && pwd)/jobs"',
+    ],
+)
+def test_a_script_finds_its_own_folder(read, write, folder):
+    write("jobs/sft.py", "")
+    write("jobs/run.sh", f"cd {folder}\npython sft.py\n")
+    assert os.path.samefile(read("bash jobs/run.sh").script, "jobs/sft.py")
