@@ -2,10 +2,8 @@ import re
 import shlex
 from importlib import import_module
 from itertools import takewhile
-from pathlib import Path
 
-import pytest
-
+from support.manual import PAGES, ROOT, commands
 from trainworthy.cli.main import COMMANDS
 from trainworthy.cli.parser import Parser
 from trainworthy.job import OPTIONS
@@ -27,20 +25,12 @@ def test_every_prerequisite_exists():
 def test_the_reference_page_is_current():
     from trainworthy.render.reference import reference_page
 
-    page = Path(__file__).parents[1] / "docs/checks.md"
+    page = ROOT / "docs/checks.md"
     assert page.read_text() == reference_page(), "run scripts/update_docs.py"
 
 
 def test_ids_join_their_words_with_hyphens():
     assert [name for name in builtin_checks() if "_" in name] == []
-
-
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
 def test_every_link_leads_somewhere_and_every_page_is_linked():
@@ -53,25 +43,28 @@ def test_every_link_leads_somewhere_and_every_page_is_linked():
     assert set(PAGES[1:]) - targets == set()
 
 
-def test_every_command_in_the_manual_parses():
-    commands = [
-        shlex.split(line, comments=True)[1:]
+def test_every_link_to_a_heading_finds_it():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+    broken = [
+        f"{page.name}: {target}#{anchor}"
         for page in PAGES
-        for block in blocks(page, "sh")
-        for line in block.replace("\\\n", " ").splitlines()
-        if line.startswith("trainworthy ")
+        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)", page.read_text())
+        if anchor not in anchors(page.parent / (target or page.name))
     ]
-    assert len(commands) > 20
-    for words in commands:
-        words = list(takewhile(lambda word: word not in ("--", ">", "|", "||", "&&"), words))
+    assert broken == []
+
+
+def test_every_command_in_the_manual_parses():
+    lines = [line for page in PAGES for line in commands(page)]
+    assert len(lines) > 20
+    for words in map(shlex.split, lines):
+        words = words[words.index("trainworthy") + 1 :]
+        words = list(takewhile(lambda word: word not in ("--", ">", ">>", "|", "||", "&&"), words))
         name = words.pop(0) if words and words[0] in COMMANDS else "check"
         parser = Parser(name, "")
         import_module(f"trainworthy.cli.{name}").add_arguments(parser)
         given = vars(parser.parse(words))
         parse_options({key: value for key, value in given.items() if key in OPTIONS})
-
-
-@pytest.mark.parametrize("page", ["preflight.md", "formats.md"])
-def test_the_self_contained_examples_run(page):
-    for block in blocks(ROOT / "docs" / page, "python"):
-        exec(block, {})
