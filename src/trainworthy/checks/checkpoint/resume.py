@@ -115,9 +115,8 @@ def _naming_a_whole_one(fault: Outcome, path: Path, is_trainer: bool, job: Job) 
         fix = f"resume from a whole one: {command('--resume_from_checkpoint', other)}"
     else:
         fix = f"resume from an earlier one, such as {other}"
-        fix += f", by moving {path} away" * (
-            os.path.exists(path) and job.launch.resume != str(path)
-        )
+        is_picked_by_job = os.path.exists(path) and job.launch.resume != str(path)
+        fix += f", by moving {path} away" * is_picked_by_job
     return replace(fault, fix=fix)
 
 
@@ -166,13 +165,11 @@ def _judge_own_folder(folder: Path, progress: Progress, seconds: float) -> Outco
         return outcome
     if cut := next((each for each in files if judge_resume(each, False).status == "fail"), None):
         summary = f"{cut} is cut short or damaged, so the job will crash if it reads that one."
-        return warned(summary, fix=f"resume from a checkpoint without it, or {command('rm', cut)}")
+        return warned(summary, fix=f"copy {cut.name} again, or move it away")
     if unfinished := [folder / name for name in names if orbax.UNFINISHED in name]:
         goes_on = f"goes on from {steps[-1].name}" if steps else "starts afresh"
         summary = f"{unfinished[-1]} is a save that never ended, so the job {goes_on}."
-        return warned(
-            summary, fix=f"if no job is writing it: {command('rm', '-r', unfinished[-1])}"
-        )
+        return warned(summary, fix="move it away, unless a job is still writing it")
     return outcome
 
 

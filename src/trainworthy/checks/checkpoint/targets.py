@@ -13,7 +13,7 @@ from trainworthy.facts import checkpoints
 from trainworthy.job import Job
 from trainworthy.outcome import Outcome, failed, passed, skipped, warned
 from trainworthy.registry import check
-from trainworthy.units import listing, plural
+from trainworthy.units import listing
 
 _UNSAVED = ("lm_head", "score", "classifier")  # tied, or made anew for the task
 _OF_EXPERTS = ("experts", "gate_up_proj", "gate_proj", "up_proj", "down_proj")  # merged on loading
@@ -63,8 +63,8 @@ def judge_targets(targets: Sequence[str], matrices: Iterable[str]) -> Outcome:
     fix = f"choose the targets from {' '.join(names[:20])}{did_you_mean(idle[0], names)}"
     found = f"the model has no module named {listing(idle, 8)}"
     if len(idle) < len(targets):
-        rest = plural(len(targets) - len(idle), "other target")
-        return warned(f"{found}, so PEFT will silently adapt only the {rest}.", fix=fix, idle=idle)
+        rest = listing((target for target in targets if target not in idle), 8)
+        return warned(f"{found}, so PEFT will silently adapt only {rest}.", fix=fix, idle=idle)
     is_sure = all(re.fullmatch(r"[\w-]+", target) for target in targets)
     summary = f"{found}, so PEFT {'will' if is_sure else 'may'} stop: no LoRA target is found."
     return (failed if is_sure else warned)(summary, fix=fix, idle=idle)
