@@ -85,6 +85,18 @@ def test_a_nan_that_the_trainer_hides_is_shown():
     assert [math.isnan(log["loss"]) for log in recorder.logs] == [False, False, True, False]
 
 
+def test_a_step_that_raises_closes_the_reporters_and_unwraps_the_trainer():
+    class Full(transformers.Trainer):
+        def compute_loss(self, *arguments, **keywords):
+            raise MemoryError
+
+    recorder = Recorder()
+    full = trainer(TrainworthyCallback(reporters=[recorder]), kind=Full)
+    with pytest.raises(MemoryError):
+        full.train()
+    assert (recorder.closed, "training_step" in vars(full)) == (1, False)
+
+
 def test_a_resumed_run_keeps_its_step_numbers_and_times_its_data():
     trainer(save_strategy="steps", save_steps=2, max_steps=2).train()
     recorder = Recorder()

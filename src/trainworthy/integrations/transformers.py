@@ -33,7 +33,7 @@ class TrainworthyCallback(TrainerCallback):
         self._slots = self._slot_widths = 0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        self._finish()  # a `train()` that raised never got to its end
+        self._finish()  # a `train()` that raised elsewhere never got to its end
         trainer = _calling_trainer()
         autocast = "bf16" if args.bf16 else "fp16" if args.fp16 else None
         found = {"model": objects.get("model"), "start_step": state.global_step, "dtype": autocast}
@@ -87,7 +87,16 @@ class TrainworthyCallback(TrainerCallback):
             self._undo.callback(setattr, trainer, name, method)
         else:
             self._undo.callback(vars(trainer).pop, name, None)
-        setattr(trainer, name, functools.wraps(method)(functools.partial(wrapper, method)))
+
+        @functools.wraps(method)
+        def watched(*arguments: Any, **named: Any) -> Any:
+            try:
+                return wrapper(method, *arguments, **named)
+            except BaseException:  # `train()` ends here, and tells no callback
+                self._finish()
+                raise
+
+        setattr(trainer, name, watched)
 
     def _see_batch(
         self, monitor: Monitor, method: Any, model: Any, inputs: Any, *more: Any, **named: Any

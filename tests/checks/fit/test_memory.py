@@ -232,3 +232,9 @@ def test_without_targets_every_linear_layer_is_assumed():
     named = fit("model", lora_rank=2, launch=Launch(lora_targets=["all"])).data
     assert assumed["trainable_parameters"] == named["trainable_parameters"] > 512
     assert ["(assumed)" in "".join(each["details"]) for each in (assumed, named)] == [True, False]
+
+
+@pytest.mark.parametrize("kind", ["", " llama ", "llama."])
+def test_a_mistyped_model_type_is_not_blamed_on_transformers(kind):
+    outcome = fit(write(CONFIG | {"model_type": kind}))
+    assert (outcome.status, outcome.fix.startswith("correct")) == ("fail", True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -80,8 +81,10 @@ def _remote_files(repo_id: str, context: Context) -> Files:
 
 def impossibility(settings: Mapping[str, Any]) -> str | None:
     """A fault that transformers would let through, name badly, or take minutes to build."""
-    if not isinstance(settings.get("model_type"), str):
+    if not isinstance(kind := settings.get("model_type"), str) or not kind:
         return "it has no model_type, so it is not a config of transformers"
+    if not re.fullmatch(r"[\w.-]*\w", kind, re.ASCII):
+        return f"model_type is {kind!r:.40}, which is no name of a model"
     text = checkpoints.text_section(settings)
     for key in _SIZES:
         value = text.get(key)
