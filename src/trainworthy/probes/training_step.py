@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from trainworthy import models
 from trainworthy.estimate.flops import unwrap
+from trainworthy.facts.lora_targets import means_all, picks
 from trainworthy.job import Job
 from trainworthy.models.config import BACK_ENDS
 from trainworthy.models.decoder import Decoder
@@ -127,7 +128,7 @@ def adapt(model: Any, job: Job) -> nn.Module:
             from peft import LoraConfig, get_peft_model
         except ImportError:
             raise UnavailableError("LoRA", "peft") from None
-        lora = LoraConfig(r=job.lora_rank, target_modules=lora_targets(job), lora_dropout=0.0)
+        lora = LoraConfig(r=job.lora_rank, target_modules=_peft_targets(job), lora_dropout=0.0)
         try:
             model = get_peft_model(model, lora)
         except ValueError as error:
@@ -138,21 +139,19 @@ def adapt(model: Any, job: Job) -> nn.Module:
     return adapted
 
 
-def lora_targets(job: Job) -> str | list[str]:
+def _peft_targets(job: Job) -> str | list[str]:
     """As peft takes them: the ends of layers' names, or one pattern for the whole name."""
     targets = list(job.launch.lora_targets)
-    if not targets or {"all", "all-linear"} & {*targets}:
+    if not targets or means_all(targets):
         return "all-linear"
     return targets[0] if len(targets) == 1 and not re.fullmatch(r"[\w.]+", targets[0]) else targets
 
 
 def _keep_targeted_adapters(model: Decoder, job: Job) -> None:
-    if (targets := lora_targets(job)) == "all-linear":
+    if not (targets := job.launch.lora_targets) or means_all(targets):
         return
-    if not isinstance(targets, str):
-        targets = rf"(.*\.)?({'|'.join(map(re.escape, targets))})"
     adapted = {name: each for name, each in model.named_modules() if isinstance(each, LoraLinear)}
-    others = [name for name in adapted if not re.fullmatch(targets, name)]
+    others = [name for name in adapted if not any(picks(each, name, targets) for each in targets)]
     if len(others) == len(adapted):
         raise NoLoraTargetError(job)
     for name in others:

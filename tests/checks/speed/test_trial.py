@@ -157,6 +157,9 @@ def test_a_folder_from_whole_to_broken():
     only_config = try_out(folder)
     assert only_config.status == "pass"
     assert "random weights" in only_config.data["details"][0]
+    (folder / "config.json").write_text((folder / "config.json").read_text(), "utf-8-sig")
+    marked = try_out(folder)
+    assert (marked.status, "config.json" in marked.summary, marked.data) == ("fail", True, {})
     shutil.rmtree(folder)
     assert try_out("./tiny").status == "fail"
 

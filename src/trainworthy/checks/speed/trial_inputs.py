@@ -86,10 +86,7 @@ def _can_be_built(found: Outcome) -> bool:
         return False
     if found.status != "fail":
         return True
-    has_only_config = facts["folder"] and "weight_files" not in facts and not facts["is_adapter"]
-    return bool(has_only_config) and checkpoints.is_plain_utf8(
-        LocalFiles(Path(facts["folder"])), checkpoints.CONFIG
-    )
+    return bool(facts["folder"]) and "weight_files" not in facts and not facts["is_adapter"]
 
 
 def _config_folder(facts: Mapping[str, Any], context: Context, cleanup: ExitStack) -> Path:
