@@ -240,9 +240,9 @@ def _torchrun_flags(words: Words, source: str, reading: Reading) -> tuple[Settin
             flags[name] = flags.pop(start)
         if value := reading.environment.get(variable := f"PET_{name.upper()}"):
             flags.setdefault(name, Setting(value, source, variable))
-    apply(TORCHRUN, flags, reading)
     if not any(name.startswith(("rdzv", "standalone")) for name in flags):
         _learn_port(flags, reading)
+    apply(TORCHRUN, flags, reading)
     if (ranks := flags.get("nproc_per_node")) and ranks.value in ("gpu", "auto"):
         reading.learn("takes_all_gpus", True, ranks)
         if ranks.value == "gpu":
@@ -253,9 +253,9 @@ def _torchrun_flags(words: Words, source: str, reading: Reading) -> tuple[Settin
 def _learn_port(flags: Settings, reading: Reading) -> None:
     """Only the first node listens."""
     port, node = flags.get("master_port"), flags.get("node_rank")
-    is_first = node.value == "0" if node else not reading.get("unknown_nodes")
+    is_first = node is None or node.value == "0"
     if port and is_first and re.fullmatch(r"[1-9][0-9]{0,4}", str(port.value)):
-        reading.learn("master_port", int(port.value), port)
+        reading.learn("master_port", int(port.value), flags.pop("master_port"))
 
 
 def _read_torchrun(origin: Setting, words: Words, reading: Reading) -> None:
@@ -298,8 +298,8 @@ def _read_deepspeed(origin: Setting, words: Words, reading: Reading) -> None:
             reading.learn("nodes", hosts.value.count("@") + 1, hosts)
     elif hosts := flags.pop("hostfile", None):
         _read_hostfile(hosts, reading)
-    apply(DEEPSPEED_LAUNCHER, flags, reading)
     _learn_port(flags, reading)
+    apply(DEEPSPEED_LAUNCHER, flags, reading)
     if not flags.keys() & {"no_local_rank", UNKNOWN}:
         flags["local_rank"] = origin._replace(value="--local_rank")
     _read_entry(flags, rest, origin.source, reading)
@@ -423,11 +423,12 @@ def _read_ourselves(origin: Setting, words: Words, reading: Reading) -> None:
 def _read_other(origin: Setting, path: str | None, words: Words, reading: Reading) -> None:
     """A program of the user's own, which its first line may explain."""
     interpreter = program_name((path and programs.interpreter_of(path)) or "")
+    file = origin.value if os.path.dirname(origin.value) else os.path.abspath(path or "")
     if path and interpreter == "python":
         _learn_interpreter(origin, path, reading)
-        _read_entry({}, [os.path.abspath(path), *words], origin.source, reading)
+        _read_entry({}, [file, *words], origin.source, reading)
     elif path and interpreter in SHELLS and (os.path.dirname(origin.value) or _is_program(path)):
-        _read_script_file(origin, [os.path.abspath(path), *words], reading)
+        _read_script_file(origin, [file, *words], reading)
     elif path is None and origin.source == COMMAND:
         reading.missing.append((origin.source, "program", origin.value))
     elif origin.key in _CONTAINERS:

@@ -11,7 +11,7 @@ from trainworthy.job import OPTIONS, Launch, parse_option
 from trainworthy.launch.dialects import NEWEST, NEWEST_IF_ANY
 from trainworthy.launch.reading import UNKNOWN, Reading, Setting
 
-_NEEDS = ("processes", "lora_targets", "eval_data", "resume", "push_to_hub", "wandb")
+_NEEDS = ("processes", "master_port", "lora_targets", "eval_data", "resume", "push_to_hub", "wandb")
 _SHOWN = (*OPTIONS, *_NEEDS)
 # A script's own batch size may be that of all ranks, and its data may have a form of its own.
 _DOUBTED = {"batch_size": "fit.memory", "data": "data"}
