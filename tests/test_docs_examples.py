@@ -23,6 +23,7 @@ from trainworthy.testing.settings import is_full
 
 TEXTS = [f"Row {number} says that {number} times two is {2 * number}." for number in range(32)]
 SCRIPT = "import json, sys\nprint(json.dumps(sys.argv))\n"
+ONE_TASK = "SLURM_JOB_ID=1 SLURM_NODELIST=localhost SLURM_NTASKS=1 SLURM_PROCID=0"
 FILES = {
     "train.py": SCRIPT,
     "sft.py": SCRIPT,
@@ -30,9 +31,9 @@ FILES = {
     "train.jsonl": "".join(json.dumps({"text": text}) + "\n" for text in TEXTS),
     "qlora.yml": "base_model: ./ckpt\nadapter: lora\nlora_r: 4\nsequence_len: 64\n",
     "job.sbatch": "#!/bin/bash\n#SBATCH --nodes=1\npython sft.py --model_name_or_path ./ckpt\n",
-    "bin/srun": '#!/bin/sh\nSLURM_JOB_ID=1 SLURM_NTASKS=1 SLURM_PROCID=0 exec "$@"\n',
+    "bin/srun": f'#!/bin/sh\n{ONE_TASK} exec "$@"\n',
 }
-NOT_RUN = {"--network": "it would leave the machine", "llama3:1b": "it needs a GPU"}
+NOT_RUN = ("--network", "llama3:1b", "--select gpu")  # these need the network, or a GPU
 # Examples describe larger machines than this one, so these checks may fail.
 ABOUT_SIZE = r"machine\.(disk|ram)|gpu\.|torch\.device|fit\."
 
