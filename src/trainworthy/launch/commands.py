@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import pairwise
 
 from trainworthy.errors import UsageError
-from trainworthy.launch import configs, documents, programs, slurm
-from trainworthy.launch.dialects import AXOLOTL, LLAMA_FACTORY, TRANSFORMERS, TRL
-from trainworthy.launch.flags import is_flag, launcher_flags
+from trainworthy.launch import configs, documents, launchers, programs, slurm
+from trainworthy.launch.dialects import AXOLOTL, LLAMA_FACTORY, TRL
+from trainworthy.launch.entry import read_entry
+from trainworthy.launch.flags import Words, is_flag
 from trainworthy.launch.programs import SHELLS, program_name
 from trainworthy.launch.reading import (
     COMMAND,
@@ -18,20 +19,16 @@ from trainworthy.launch.reading import (
     UNKNOWN,
     Reading,
     Setting,
-    Settings,
     holds_secret,
     name_only,
 )
 from trainworthy.launch.scripts import Script
 from trainworthy.launch.shell import ASSIGNMENT
-from trainworthy.launch.table import Dialect, apply, count, count_or_auto, fewest
+from trainworthy.launch.table import Dialect, apply, count
 
-Words = Sequence[str]
-
-_OLD_TORCHRUN = "torch.distributed.launch"  # unlike torchrun, it passes the rank as a flag
 _MODULES = {  # `python -m` of these is a launcher
     "torch.distributed.run": ["torchrun"],
-    _OLD_TORCHRUN: ["torchrun"],
+    launchers.OLD_TORCHRUN: ["torchrun"],
     "accelerate.commands.launch": ["accelerate", "launch"],
     "accelerate.commands.accelerate_cli": ["accelerate"],
     "deepspeed.launcher.runner": ["deepspeed"],
@@ -46,55 +43,6 @@ _WRAPPERS = (
 )
 _CONTAINERS = ("docker", "podman", "singularity", "apptainer", "enroot", "ssh", "kubectl")
 _TRL_COMMANDS = ("sft", "dpo", "grpo", "kto", "reward", "rloo", "distillation")
-_SOURCE_SIGNS = {  # in a script that takes these settings from its arguments
-    r"\b(from|import) llamafactory\b": LLAMA_FACTORY,
-    r"\bTrlParser\b": TRL,
-    r"(?s)\A(?=.*HfArgumentParser).*TrainingArguments": TRANSFORMERS,
-}
-_ENTRY_SWITCHES = ("module", "no_python")
-_ACCELERATE_SWITCHES = (
-    *("quiet", "cpu", "multi_gpu", "tpu", "use_deepspeed", "use_fsdp", "use_megatron_lm", "debug"),
-    *("same_network", "enable_cpu_affinity", "downcast_bf16", "use_parallelism_config"),
-    *("dynamo_use_fullgraph", "dynamo_use_dynamic", "dynamo_use_regional_compilation"),
-)
-_DEEPSPEED_SWITCHES = (
-    "no_local_rank",
-    "no_ssh",
-    "no_ssh_check",
-    "force_multi",
-    "save_pid",
-    "quiet",
-    "elastic_training",
-    "bind_cores_to_rank",
-)
-
-
-def _ranks(value: object) -> int | None:
-    return None if value in ("auto", "gpu", "cpu", "xpu") else count(value)
-
-
-def _slots(value: object) -> int | None:
-    """Of the first host in `a:0,1@b:0,1`."""
-    slots = str(value).partition("@")[0].partition(":")[2]
-    return len(slots.split(",")) if slots else None
-
-
-TORCHRUN = Dialect(
-    "torchrun",
-    {"nproc_per_node": ("ranks", _ranks), "nnodes": ("nodes", fewest)},
-    r"(rdzv|master|log|local|node)_.*|standalone|max_restarts|monitor_interval|start_method|role"
-    r"|redirects|tee|module|no_python|run_path|use_env",
-)
-DEEPSPEED_LAUNCHER = Dialect(
-    "deepspeed",
-    {
-        "include": ("ranks", _slots),
-        **dict.fromkeys(("num_gpus", "num_accelerators"), ("ranks", count_or_auto)),
-        "num_nodes": ("nodes", count_or_auto),
-    },
-    r"master_.*|node_rank|launcher.*|module|no_python|ssh_port|log_level|bind_core_list"
-    r"|enable_each_rank_log|" + "|".join(_DEEPSPEED_SWITCHES),
-)
 
 
 def read_command(words: Words, source: str, reading: Reading) -> None:
@@ -114,7 +62,7 @@ def read_command(words: Words, source: str, reading: Reading) -> None:
     if UNKNOWN in name:
         if words[1:] and words[1].endswith(".py"):
             reading.doubt(origin._replace(key="the interpreter"), NEEDS_SHELL)
-            _read_entry({}, words[1:], source, reading)
+            read_entry({}, words[1:], source, reading)
         return
     path = None if UNKNOWN in words[0] else programs.find_program(words[0], reading)
     if name in _READERS or name in _WRAPPERS or name in SHELLS:
@@ -147,10 +95,6 @@ def _is_program(word: str) -> bool:
     return is_known or name.endswith((".py", ".sh", ".sbatch", ".slurm"))
 
 
-def _is_entry(word: str) -> bool:
-    return word.endswith(".py")
-
-
 def _learn_interpreter(origin: Setting, path: str | None, reading: Reading) -> None:
     if reading.get("unknown_path") and not os.path.dirname(origin.value):
         return  # what PATH finds here is not what the job will get
@@ -180,145 +124,25 @@ def _read_python(origin: Setting, words: Words, reading: Reading) -> None:
         if word == "-":
             reading.doubt(origin, "code that is not in a file is not read")
             return
-    _read_entry({}, rest, origin.source, reading)
+    read_entry({}, rest, origin.source, reading)
 
 
 def _read_module(module: Setting, words: Words, reading: Reading) -> None:
     if launcher := _MODULES.get(module.value):
-        name = module.value if module.value == _OLD_TORCHRUN else launcher[0]
+        name = module.value if module.value == launchers.OLD_TORCHRUN else launcher[0]
         origin = Setting(None, module.source, name)
         _READERS[launcher[0]](origin, [*launcher[1:], *words], reading)
     elif module.value not in _TOOLS:
-        _read_entry({"module": module}, [module.value, *words], module.source, reading)
+        read_entry({"module": module}, [module.value, *words], module.source, reading)
 
 
-def _read_entry(flags: Settings, words: Words, source: str, reading: Reading) -> None:
-    """What a Python launcher starts: a script, a module or, if its flags say so, any program."""
-    if not words or not words[0]:
-        return
+def _read_launcher(origin: Setting, words: Words, reading: Reading) -> None:
+    name = "torchrun" if origin.key == launchers.OLD_TORCHRUN else program_name(origin.key)
+    flags, rest = _LAUNCHERS[name](origin, words, reading)
     if "no_python" in flags:
-        read_command(words, source, reading)
-        return
-    entry, dialect = Setting(words[0], source, "the entry point"), None
-    declared: list[str] = []
-    reading.learn("starts_python", True, entry)
-    if entry.needs_shell:
-        reading.doubt(entry, NEEDS_SHELL)
-        reading.learn("unknown_script", True, entry)
-    elif "module" in flags:
-        reading.learn("module", entry.value, entry._replace(key="-m"))
-        packages = {"axolotl": AXOLOTL, "llamafactory": LLAMA_FACTORY, "trl": TRL}
-        dialect = packages.get(entry.value.partition(".")[0])
-    elif path := reading.find_file(entry, "script"):
-        reading.learn("script", path, entry._replace(key=""))
-        code = programs.head_of(path, documents.MOST_BYTES)
-        dialect = next((each for s, each in _SOURCE_SIGNS.items() if re.search(s, code)), None)
-        if "Parser(" in code:
-            added = [f"{flags['local_rank'].value}=0"] if "local_rank" in flags else []
-            declared = _read_declarations(entry._replace(value=path), [*added, *words[1:]], reading)
-    configs.read_arguments(words[1:], source, reading, dialect, declared)
-
-
-def _read_declarations(script: Setting, arguments: Words, reading: Reading) -> list[str]:
-    """The flags that a script declares. If they are all it takes, its arguments can be tried."""
-    from trainworthy.facts.declarations import read_declarations
-
-    if not (declared := read_declarations(script.value)):
-        return []
-    if declared.refuses_others:
-        reading.learn("parser", declared.parser, script)
-        reading.learn("arguments", arguments, script)
-    return [name for flag in declared.flags for name in flag.names]
-
-
-def _torchrun_flags(words: Words, source: str, reading: Reading) -> tuple[Settings, list[str]]:
-    switches = (*_ENTRY_SWITCHES, "standalone", "run_path", "use_env", "virtual_local_rank")
-    short = {"m": "module", "r": "redirects", "t": "tee"}
-    flags, rest = launcher_flags(words, source, switches, short, _is_entry)
-    for name in TORCHRUN.keys:  # argparse takes any unambiguous start, and torchrun PET_NAME too
-        for start in [each for each in flags if len(each) > 2 and name.startswith(each)]:
-            flags[name] = flags.pop(start)
-        if value := reading.environment.get(variable := f"PET_{name.upper()}"):
-            flags.setdefault(name, Setting(value, source, variable))
-    if not any(name.startswith(("rdzv", "standalone")) for name in flags):
-        _learn_port(flags, reading)
-    apply(TORCHRUN, flags, reading)
-    if (ranks := flags.get("nproc_per_node")) and ranks.value in ("gpu", "auto"):
-        reading.learn("takes_all_gpus", True, ranks)
-        if ranks.value == "gpu":
-            reading.learn("device", "cuda", ranks)
-    return flags, rest
-
-
-def _learn_port(flags: Settings, reading: Reading) -> None:
-    """Only the first node listens."""
-    port, node = flags.get("master_port"), flags.get("node_rank")
-    is_first = node is None or node.value == "0"
-    if port and is_first and re.fullmatch(r"[1-9][0-9]{0,4}", str(port.value)):
-        reading.learn("master_port", int(port.value), flags.pop("master_port"))
-
-
-def _read_torchrun(origin: Setting, words: Words, reading: Reading) -> None:
-    reading.facts.pop("tasks", None)  # each of Slurm's tasks is then a launcher, and no rank
-    reading.learn("framework", ["torch"], origin)
-    flags, rest = _torchrun_flags(words, origin.source, reading)
-    if origin.key == _OLD_TORCHRUN and not flags.keys() & {"use_env", UNKNOWN}:
-        flags["local_rank"] = origin._replace(value="--local-rank")
-    _read_entry(flags, rest, origin.source, reading)
-
-
-def _accelerate_flags(words: Words, source: str, reading: Reading) -> tuple[Settings, list[str]]:
-    switches = (*_ENTRY_SWITCHES, *_ACCELERATE_SWITCHES)
-    short = {"m": "module", "q": "quiet", "t": "tee"}
-    flags, rest = launcher_flags(words, source, switches, short, _is_entry)
-    configs.read_accelerate(dict(flags), reading)
-    return flags, rest
-
-
-def _read_accelerate(origin: Setting, words: Words, reading: Reading) -> None:
-    if origin.key != "accelerate-launch":
-        if list(words[:1]) != ["launch"]:
-            reading.doubt(origin, "only `accelerate launch` is read")
-            return
-        words = words[1:]
-    _takes_all_gpus(origin, reading)
-    _read_entry(*_accelerate_flags(words, origin.source, reading), origin.source, reading)
-
-
-def _read_deepspeed(origin: Setting, words: Words, reading: Reading) -> None:
-    switches = (*_ENTRY_SWITCHES, *_DEEPSPEED_SWITCHES)
-    short = {"H": "hostfile", "i": "include", "e": "exclude", "q": "quiet"}
-    flags, rest = launcher_flags(words, origin.source, switches, short, _is_entry)
-    _takes_all_gpus(origin, reading)
-    reading.learn("needs_gpus", True, origin)
-    if (hosts := flags.get("include")) and not hosts.needs_shell:
-        if slots := re.fullmatch(r"localhost:([\d,]+)", str(hosts.value)):
-            reading.export("CUDA_VISIBLE_DEVICES", slots[1], hosts.source)
-        elif "@" in str(hosts.value):
-            reading.learn("nodes", hosts.value.count("@") + 1, hosts)
-    elif hosts := flags.pop("hostfile", None):
-        _read_hostfile(hosts, reading)
-    _learn_port(flags, reading)
-    apply(DEEPSPEED_LAUNCHER, flags, reading)
-    if not flags.keys() & {"no_local_rank", UNKNOWN}:
-        flags["local_rank"] = origin._replace(value="--local_rank")
-    _read_entry(flags, rest, origin.source, reading)
-
-
-def _read_hostfile(named: Setting, reading: Reading) -> None:
-    """Without one, DeepSpeed goes on with this machine alone."""
-    if named.needs_shell or not os.path.isfile(path := reading.path(str(named.value))):
-        reading.doubt(named, "no such file is found here")
-    elif slots := re.findall(r"(?m)^[^#\s]+[ \t]+slots=([1-9]\d{0,3})", documents.text_of(path)):
-        reading.learn("nodes", len(slots), Setting(None, path))
-        reading.learn("ranks", int(slots[0]), Setting(None, path, "slots"))
-
-
-def _takes_all_gpus(origin: Setting, reading: Reading) -> None:
-    """For a launcher that starts a rank on each GPU, unless it is told a number."""
-    reading.facts.pop("tasks", None)
-    reading.learn("takes_all_gpus", True, origin)
-    reading.learn("framework", ["torch"], origin)
+        read_command(rest, origin.source, reading)
+    else:
+        read_entry(flags, rest, origin.source, reading)
 
 
 def _read_trainer(origin: Setting, words: Words, reading: Reading) -> None:
@@ -331,16 +155,16 @@ def _read_trainer(origin: Setting, words: Words, reading: Reading) -> None:
     if origin.value is None or f"from {package}" in programs.head_of(origin.value):
         reading.learn("module", module, origin)
     reading.learn("starts_python", True, origin)
-    _takes_all_gpus(origin, reading)
+    launchers.takes_all_gpus(origin, reading)
     if dialect is AXOLOTL and "--" in arguments:  # what follows is for its launcher
         at = arguments.index("--")
         is_torchrun = any(word.endswith("torchrun") for word in arguments[:at])
-        read_flags = _torchrun_flags if is_torchrun else _accelerate_flags
+        read_flags = launchers.torchrun_flags if is_torchrun else launchers.accelerate_flags
         read_flags(arguments[at + 1 :], origin.source, reading)
         arguments = arguments[:at]
     if dialect is LLAMA_FACTORY:
-        given = {name: reading.variables.get(name.upper()) for name in TORCHRUN.keys}
-        apply(TORCHRUN, {name: each for name, each in given.items() if each}, reading)
+        given = {name: reading.variables.get(name.upper()) for name in launchers.TORCHRUN.keys}
+        apply(launchers.TORCHRUN, {name: each for name, each in given.items() if each}, reading)
     configs.read_arguments(arguments, origin.source, reading, dialect)
     if dialect is TRL and words[0] != "sft":  # each of the others has lengths of its own
         reading.assumed.pop("seq_len", None)
@@ -407,7 +231,7 @@ def _read_wrapper(origin: Setting, words: Words, reading: Reading) -> None:
         ranks = {"np": Setting(pairs[flag], origin.source, flag)}
         apply(Dialect(name, {"np": ("all_ranks", count)}), ranks, reading)
     assignments = [word for word in own if ASSIGNMENT.match(word)]
-    python = ["python"] if name == "uv" and _is_entry(words[start]) else []
+    python = ["python"] if name == "uv" and launchers.is_entry(words[start]) else []
     known_missing = len(reading.missing)
     read_command([*assignments, *python, *words[start:]], origin.source, reading)
     if is_manager:  # it finds programs in its own way
@@ -426,7 +250,7 @@ def _read_other(origin: Setting, path: str | None, words: Words, reading: Readin
     file = origin.value if os.path.dirname(origin.value) else os.path.abspath(path or "")
     if path and interpreter == "python":
         _learn_interpreter(origin, path, reading)
-        _read_entry({}, [file, *words], origin.source, reading)
+        read_entry({}, [file, *words], origin.source, reading)
     elif path and interpreter in SHELLS and (os.path.dirname(origin.value) or _is_program(path)):
         _read_script_file(origin, [file, *words], reading)
     elif path is None and origin.source == COMMAND:
@@ -443,11 +267,14 @@ _TRAINERS = {  # the dialect, the commands that train, and the module that they 
     "llamafactory-cli": (LLAMA_FACTORY, ("train",), "llamafactory.{}.tuner"),
     "lmf": (LLAMA_FACTORY, ("train",), "llamafactory.{}.tuner"),
 }
+_LAUNCHERS = {
+    "torchrun": launchers.read_torchrun,
+    "accelerate": launchers.read_accelerate,
+    "accelerate-launch": launchers.read_accelerate,
+    "deepspeed": launchers.read_deepspeed,
+}
 _PYTHON_PROGRAMS = {
-    "torchrun": _read_torchrun,
-    "accelerate": _read_accelerate,
-    "accelerate-launch": _read_accelerate,
-    "deepspeed": _read_deepspeed,
+    **dict.fromkeys(_LAUNCHERS, _read_launcher),
     **dict.fromkeys(_TRAINERS, _read_trainer),
 }
 _READERS: dict[str, Callable[[Setting, Words, Reading], None]] = {

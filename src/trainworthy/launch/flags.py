@@ -7,6 +7,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from trainworthy.launch.reading import UNKNOWN, Setting, Settings, holds_secret, name_only
 
+Words = Sequence[str]
+
 _OVERRIDE = re.compile(r"[+~]{0,2}([A-Za-z_][\w./-]*)=(.*)", re.DOTALL)
 
 
@@ -14,7 +16,7 @@ def is_flag(word: str) -> bool:
     return re.match(r"--?[A-Za-z_]", word) is not None
 
 
-def script_flags(words: Sequence[str], source: str) -> tuple[Settings, Settings, list[str]]:
+def script_flags(words: Words, source: str) -> tuple[Settings, Settings, list[str]]:
     """A script's flags, its `key=value` words and its other words.
 
     As for `HfArgumentParser`, a flag takes the words up to the next one, and is true with none.
@@ -41,7 +43,7 @@ def script_flags(words: Sequence[str], source: str) -> tuple[Settings, Settings,
 
 
 def launcher_flags(
-    words: Sequence[str],
+    words: Words,
     source: str,
     switches: Collection[str],
     short: Mapping[str, str],

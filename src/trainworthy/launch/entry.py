@@ -1,0 +1,52 @@
+"""The entry point that a command comes to, and its arguments."""
+
+from __future__ import annotations
+
+import re
+
+from trainworthy.launch import configs, documents, programs
+from trainworthy.launch.dialects import AXOLOTL, LLAMA_FACTORY, TRANSFORMERS, TRL
+from trainworthy.launch.flags import Words
+from trainworthy.launch.reading import NEEDS_SHELL, Reading, Setting, Settings
+
+_SOURCE_SIGNS = {  # in a script that takes these settings from its arguments
+    r"\b(from|import) llamafactory\b": LLAMA_FACTORY,
+    r"\bTrlParser\b": TRL,
+    r"(?s)\A(?=.*HfArgumentParser).*TrainingArguments": TRANSFORMERS,
+}
+
+
+def read_entry(flags: Settings, words: Words, source: str, reading: Reading) -> None:
+    """What a Python launcher starts: a script or, if its flags say so, a module."""
+    if not words or not words[0]:
+        return
+    entry, dialect = Setting(words[0], source, "the entry point"), None
+    declared: list[str] = []
+    reading.learn("starts_python", True, entry)
+    if entry.needs_shell:
+        reading.doubt(entry, NEEDS_SHELL)
+        reading.learn("unknown_script", True, entry)
+    elif "module" in flags:
+        reading.learn("module", entry.value, entry._replace(key="-m"))
+        packages = {"axolotl": AXOLOTL, "llamafactory": LLAMA_FACTORY, "trl": TRL}
+        dialect = packages.get(entry.value.partition(".")[0])
+    elif path := reading.find_file(entry, "script"):
+        reading.learn("script", path, entry._replace(key=""))
+        code = programs.head_of(path, documents.MOST_BYTES)
+        dialect = next((each for s, each in _SOURCE_SIGNS.items() if re.search(s, code)), None)
+        if "Parser(" in code:
+            added = [f"{flags['local_rank'].value}=0"] if "local_rank" in flags else []
+            declared = _read_declarations(entry._replace(value=path), [*added, *words[1:]], reading)
+    configs.read_arguments(words[1:], source, reading, dialect, declared)
+
+
+def _read_declarations(script: Setting, arguments: Words, reading: Reading) -> list[str]:
+    """The flags that a script declares. If they are all it takes, its arguments can be tried."""
+    from trainworthy.facts.declarations import read_declarations
+
+    if not (declared := read_declarations(script.value)):
+        return []
+    if declared.refuses_others:
+        reading.learn("parser", declared.parser, script)
+        reading.learn("arguments", arguments, script)
+    return [name for flag in declared.flags for name in flag.names]

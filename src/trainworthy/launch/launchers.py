@@ -1,0 +1,153 @@
+"""The flags of the launchers that start several ranks: torchrun, accelerate and DeepSpeed."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from trainworthy.launch import configs, documents
+from trainworthy.launch.flags import Words, launcher_flags
+from trainworthy.launch.reading import UNKNOWN, Reading, Setting, Settings
+from trainworthy.launch.table import Dialect, apply, count, count_or_auto, fewest
+
+Peeled = tuple[Settings, list[str]]  # a launcher's flags, and the words of what it starts
+
+OLD_TORCHRUN = "torch.distributed.launch"  # unlike torchrun, it passes the rank as a flag
+_ENTRY_SWITCHES = ("module", "no_python")
+_ACCELERATE_SWITCHES = (
+    *("quiet", "cpu", "multi_gpu", "tpu", "use_deepspeed", "use_fsdp", "use_megatron_lm", "debug"),
+    *("same_network", "enable_cpu_affinity", "downcast_bf16", "use_parallelism_config"),
+    *("dynamo_use_fullgraph", "dynamo_use_dynamic", "dynamo_use_regional_compilation"),
+)
+_DEEPSPEED_SWITCHES = (
+    "no_local_rank",
+    "no_ssh",
+    "no_ssh_check",
+    "force_multi",
+    "save_pid",
+    "quiet",
+    "elastic_training",
+    "bind_cores_to_rank",
+)
+
+
+def _ranks(value: object) -> int | None:
+    return None if value in ("auto", "gpu", "cpu", "xpu") else count(value)
+
+
+def _slots(value: object) -> int | None:
+    """Of the first host in `a:0,1@b:0,1`."""
+    slots = str(value).partition("@")[0].partition(":")[2]
+    return len(slots.split(",")) if slots else None
+
+
+TORCHRUN = Dialect(
+    "torchrun",
+    {"nproc_per_node": ("ranks", _ranks), "nnodes": ("nodes", fewest)},
+    r"(rdzv|master|log|local|node)_.*|standalone|max_restarts|monitor_interval|start_method|role"
+    r"|redirects|tee|module|no_python|run_path|use_env",
+)
+DEEPSPEED_LAUNCHER = Dialect(
+    "deepspeed",
+    {
+        "include": ("ranks", _slots),
+        **dict.fromkeys(("num_gpus", "num_accelerators"), ("ranks", count_or_auto)),
+        "num_nodes": ("nodes", count_or_auto),
+    },
+    r"master_.*|node_rank|launcher.*|module|no_python|ssh_port|log_level|bind_core_list"
+    r"|enable_each_rank_log|" + "|".join(_DEEPSPEED_SWITCHES),
+)
+
+
+def is_entry(word: str) -> bool:
+    return word.endswith(".py")
+
+
+def torchrun_flags(words: Words, source: str, reading: Reading) -> Peeled:
+    switches = (*_ENTRY_SWITCHES, "standalone", "run_path", "use_env", "virtual_local_rank")
+    short = {"m": "module", "r": "redirects", "t": "tee"}
+    flags, rest = launcher_flags(words, source, switches, short, is_entry)
+    for name in TORCHRUN.keys:  # argparse takes any unambiguous start, and torchrun PET_NAME too
+        for start in [each for each in flags if len(each) > 2 and name.startswith(each)]:
+            flags[name] = flags.pop(start)
+        if value := reading.environment.get(variable := f"PET_{name.upper()}"):
+            flags.setdefault(name, Setting(value, source, variable))
+    if not any(name.startswith(("rdzv", "standalone")) for name in flags):
+        _learn_port(flags, reading)
+    apply(TORCHRUN, flags, reading)
+    if (ranks := flags.get("nproc_per_node")) and ranks.value in ("gpu", "auto"):
+        reading.learn("takes_all_gpus", True, ranks)
+        if ranks.value == "gpu":
+            reading.learn("device", "cuda", ranks)
+    return flags, rest
+
+
+def _learn_port(flags: Settings, reading: Reading) -> None:
+    """Only the first node listens."""
+    port, node = flags.get("master_port"), flags.get("node_rank")
+    is_first = node is None or node.value == "0"
+    if port and is_first and re.fullmatch(r"[1-9][0-9]{0,4}", str(port.value)):
+        reading.learn("master_port", int(port.value), flags.pop("master_port"))
+
+
+def read_torchrun(origin: Setting, words: Words, reading: Reading) -> Peeled:
+    reading.facts.pop("tasks", None)  # each of Slurm's tasks is then a launcher, and no rank
+    reading.learn("framework", ["torch"], origin)
+    flags, rest = torchrun_flags(words, origin.source, reading)
+    if origin.key == OLD_TORCHRUN and not flags.keys() & {"use_env", UNKNOWN}:
+        flags["local_rank"] = origin._replace(value="--local-rank")
+    return flags, rest
+
+
+def accelerate_flags(words: Words, source: str, reading: Reading) -> Peeled:
+    switches = (*_ENTRY_SWITCHES, *_ACCELERATE_SWITCHES)
+    short = {"m": "module", "q": "quiet", "t": "tee"}
+    flags, rest = launcher_flags(words, source, switches, short, is_entry)
+    configs.read_accelerate(dict(flags), reading)
+    return flags, rest
+
+
+def read_accelerate(origin: Setting, words: Words, reading: Reading) -> Peeled:
+    if origin.key != "accelerate-launch":
+        if list(words[:1]) != ["launch"]:
+            reading.doubt(origin, "only `accelerate launch` is read")
+            return {}, []
+        words = words[1:]
+    takes_all_gpus(origin, reading)
+    return accelerate_flags(words, origin.source, reading)
+
+
+def read_deepspeed(origin: Setting, words: Words, reading: Reading) -> Peeled:
+    switches = (*_ENTRY_SWITCHES, *_DEEPSPEED_SWITCHES)
+    short = {"H": "hostfile", "i": "include", "e": "exclude", "q": "quiet"}
+    flags, rest = launcher_flags(words, origin.source, switches, short, is_entry)
+    takes_all_gpus(origin, reading)
+    reading.learn("needs_gpus", True, origin)
+    if (hosts := flags.get("include")) and not hosts.needs_shell:
+        if slots := re.fullmatch(r"localhost:([\d,]+)", str(hosts.value)):
+            reading.export("CUDA_VISIBLE_DEVICES", slots[1], hosts.source)
+        elif "@" in str(hosts.value):
+            reading.learn("nodes", hosts.value.count("@") + 1, hosts)
+    elif hosts := flags.pop("hostfile", None):
+        _read_hostfile(hosts, reading)
+    _learn_port(flags, reading)
+    apply(DEEPSPEED_LAUNCHER, flags, reading)
+    if not flags.keys() & {"no_local_rank", UNKNOWN}:
+        flags["local_rank"] = origin._replace(value="--local_rank")
+    return flags, rest
+
+
+def _read_hostfile(named: Setting, reading: Reading) -> None:
+    """Without one, DeepSpeed goes on with this machine alone."""
+    if named.needs_shell or not os.path.isfile(path := reading.path(str(named.value))):
+        reading.doubt(named, "no such file is found here")
+    elif slots := re.findall(r"(?m)^[^#\s]+[ \t]+slots=([1-9]\d{0,3})", documents.text_of(path)):
+        reading.learn("nodes", len(slots), Setting(None, path))
+        reading.learn("ranks", int(slots[0]), Setting(None, path, "slots"))
+
+
+def takes_all_gpus(origin: Setting, reading: Reading) -> None:
+    """For a launcher that starts a rank on each GPU, unless it is told a number."""
+    reading.facts.pop("tasks", None)
+    reading.learn("takes_all_gpus", True, origin)
+    reading.learn("framework", ["torch"], origin)
