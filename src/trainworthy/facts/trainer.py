@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 _OPTIMIZERS = {  # by a part of the Trainer's name for it; the first match counts
+    "adamw_torch_8bit": None,  # torchao's, where adamw-8bit is that of bitsandbytes
     "8bit": "adamw-8bit",
     "adamw_torch_fused": "adamw-fused",
     "adafactor": "adafactor",
@@ -71,6 +72,41 @@ def tokenizer_of(trainer: Any) -> Any:
             if hasattr(candidate, "convert_ids_to_tokens"):
                 return candidate
     return None
+
+
+def is_sharded(trainer: Any) -> bool:
+    return any(getattr(trainer, f"is_{name}_enabled", False) for name in ("deepspeed", "fsdp"))
+
+
+def is_stock(method: object) -> bool:
+    """Whether it is transformers' own, and not a subclass's."""
+    return str(getattr(method, "__module__", "")).startswith("transformers.")
+
+
+def evaluates(args: Any) -> bool:
+    return bool(args.eval_strategy != "no" or getattr(args, "eval_on_start", False))
+
+
+def chosen_metric(args: Any) -> str | None:
+    """`metric_for_best_model`, as the Trainer looks it up."""
+    name = args.metric_for_best_model
+    return None if name is None else "eval_" + name.removeprefix("eval_")
+
+
+def plateau_mode(trainer: Any) -> str | None:
+    """Whether the schedule waits for a "min" or a "max"; None if it follows no metric."""
+    if (made := getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)) is not None:
+        return made.mode if type(made).__name__ in ("ReduceLROnPlateau", "GreedyLR") else None
+    if trainer.args.lr_scheduler_type not in ("reduce_lr_on_plateau", "greedy"):
+        return None
+    return str((trainer.args.lr_scheduler_kwargs or {}).get("mode", "min"))
+
+
+def as_number(value: Any) -> float | None:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return None
 
 
 def _placement(args: Any) -> dict[str, Any]:

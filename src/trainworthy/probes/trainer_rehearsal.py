@@ -17,6 +17,7 @@ import torch
 from trainworthy.facts.trainer import (
     CHECKPOINTING_NAMES,
     checkpoints_itself,
+    is_sharded,
     tokenizer_of,
     uses_checkpointing,
 )
@@ -73,35 +74,29 @@ class Rehearsal:
         twin, dataset = self.trainer, self.trainer.train_dataset
         size = twin.args.per_device_train_batch_size
         count = max(min(MOST_ROWS // size, MOST_BATCHES), 1) * size
-        if _is_table(dataset):
+        if is_table(dataset):
             dataset = twin._remove_unused_columns(dataset)
-        if hasattr(dataset, "__len__") and not isinstance(
-            dataset, torch.utils.data.IterableDataset
-        ):
-            total = len(dataset)
-            count = min(count, total)
-            return [dataset[i * total // count] for i in range(count)]
-        try:
-            stream = copy.deepcopy(dataset)
-        except Exception:
-            raise CannotRehearse("its data set is a stream that reading would use up") from None
-        return list(islice(stream, count))
+        return sample_rows(dataset, count)
 
-    def collate(self, rows: list[Any], size: int) -> list[Batch]:
-        """With a copy of the collator, which may have a random generator of its own."""
+    def collator(self) -> Any:
+        """A copy, since it may have a random generator of its own."""
         collator = self.trainer.data_collator
         held = [self.model, *getattr(collator, "__dict__", {}).values()]
         models = {id(each): each for each in held if isinstance(each, torch.nn.Module)}
         with suppress(Exception):
             collator = copy.deepcopy(collator, models)
-        if not _is_table(self.trainer.train_dataset):
+        return collator
+
+    def collate(self, rows: list[Any], size: int) -> list[Batch]:
+        collator = self.collator()
+        if not is_table(self.trainer.train_dataset):
             collator = self.trainer._get_collator_with_removed_columns(collator)
         groups = (rows[start : start + size] for start in range(0, len(rows), size))
         return [collator(copy.deepcopy(group)) for group in groups]
 
     def require_runnable(self) -> None:
         twin = self.trainer
-        if getattr(twin, "is_deepspeed_enabled", False) or getattr(twin, "is_fsdp_enabled", False):
+        if is_sharded(twin):
             raise CannotRehearse("under DeepSpeed and FSDP the model runs only inside train()")
         hooks = (
             getattr(each, "_post_accumulate_grad_hooks", None) for each in self.model.parameters()
@@ -198,7 +193,28 @@ def rehearsing(trainer: Any) -> Iterator[Rehearsal]:
         yield Rehearsal(trainer)
 
 
-def _is_table(dataset: object) -> bool:
+def length_of(dataset: Any) -> int | None:
+    """None for a stream."""
+    is_stream = isinstance(dataset, torch.utils.data.IterableDataset)
+    return None if is_stream or not hasattr(dataset, "__len__") else len(dataset)
+
+
+def spread(total: int, most: int) -> list[int]:
+    count = min(most, total)
+    return [i * total // count for i in range(count)]
+
+
+def sample_rows(dataset: Any, most: int) -> list[Any]:
+    if (total := length_of(dataset)) is not None:
+        return [dataset[i] for i in spread(total, most)]
+    try:
+        stream = copy.deepcopy(dataset)
+    except Exception:
+        raise CannotRehearse("its data set is a stream that reading would use up") from None
+    return list(islice(stream, most))
+
+
+def is_table(dataset: object) -> bool:
     """Trainer drops unused columns from these, and from the rows of all others."""
     datasets = sys.modules.get("datasets")
     return datasets is not None and isinstance(dataset, datasets.Dataset)

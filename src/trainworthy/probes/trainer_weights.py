@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from trainworthy.facts.trainer import HALF_TYPES
+from trainworthy.facts.trainer import HALF_TYPES, as_number, is_sharded
 
 _SAMPLED_ELEMENTS = 4096
 _KEEPS_SMALL_STEPS = ("anyprecision", "kahan", "stochastic", "stable_adamw", "optimi.")
@@ -18,19 +18,16 @@ def describe_weights(trainer: Any) -> dict[str, Any]:
     optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
     groups = getattr(optimizer, "param_groups", [])
     held = {id(each) for group in groups for each in group["params"]}
-    rates = [float(group.get("initial_lr", group.get("lr")) or 0) for group in groups]
+    rates = [as_number(group.get("initial_lr", group.get("lr"))) or 0 for group in groups]
     # An optimizer with no rate, such as Adafactor with relative steps, finds its own.
     has_own_rate = any(group.get("lr") is None for group in groups)
-    rate = None if has_own_rate else max(rates, default=trainer.args.learning_rate)
+    rate = None if has_own_rate else max(rates, default=as_number(trainer.args.learning_rate))
     half = [
         each for each in trainable.values() if str(each.dtype) in HALF_TYPES and not each.is_meta
     ]
     count = sum(map(_count, trainable.values()))
     lost = sum(_lost_share(each, rate) * each.numel() for each in half) if rate else 0
     kind = f"{trainer.args.optim} {type(optimizer).__module__}. {trainer.args.optim_args}".lower()
-    is_sharded = any(
-        getattr(trainer, f"is_{name}_enabled", False) for name in ("deepspeed", "fsdp")
-    )
     return {
         "parameters": sum(map(_count, named.values())),
         "trainable": count,
@@ -42,7 +39,8 @@ def describe_weights(trainer: Any) -> dict[str, Any]:
         "learning_rate": rate,
         "half_type": HALF_TYPES[str(half[0].dtype)] if half else None,
         "lost_share": lost / max(count, 1),
-        "has_master_weights": is_sharded or any(sign in kind for sign in _KEEPS_SMALL_STEPS),
+        "has_master_weights": is_sharded(trainer)
+        or any(sign in kind for sign in _KEEPS_SMALL_STEPS),
     }
 
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from trainworthy.probes.trainer_rehearsal import Batch, Rehearsal
 
 BATCH, LABELS = "trainer.batch", "trainer.labels"
+WEIGHTS, GRADIENTS = "trainer.weights", "trainer.gradients"
 
 TrainerCheck = Callable[[Job, Context, "Rehearsal"], Outcome | list[Outcome]]
 

@@ -14,7 +14,7 @@ from trainworthy.units import listing, plural
 
 if TYPE_CHECKING:
     from trainworthy.facts.batches import BatchRow, Expectations
-    from trainworthy.probes.trainer_rehearsal import Rehearsal
+    from trainworthy.probes.trainer_rehearsal import Batch, Rehearsal
 
 PACKING_LIMITS = {"fp32": 1e-4, "half": 5e-3}  # isolated rows measure 0 on a CPU
 _RESIZE = "call model.resize_token_embeddings(len(tokenizer)) before making the Trainer"
@@ -28,7 +28,6 @@ def batch(job: Job, context: Context, rehearsal: Rehearsal) -> Outcome:
     collator. Ids, labels and lengths are held to the live model before it is run, because on a GPU
     one id out of range would end the caller's process. Rows outside the sample are not seen.
     """
-    from trainworthy.probes.trainer_batches import expectations, label_range, rows_of
     from trainworthy.probes.trainer_rehearsal import CannotRehearse
 
     if rehearsal.trainer.train_dataset is None:
@@ -38,16 +37,10 @@ def batch(job: Job, context: Context, rehearsal: Rehearsal) -> Outcome:
     except CannotRehearse:
         raise
     except Exception as error:
-        return failed(f"making a batch raises {describe_error(error)}", fix=_collating_fix(error))
+        return failed(f"making a batch raises {describe_error(error)}", fix=collating_fix(error))
     if not batches:
         return failed("the train_dataset has no rows.", fix="check the filters that made it")
-    if not all(isinstance(each, Mapping) and each for each in batches):
-        return failed(
-            f"the collator gives {batches[0]!r:.60}, not the model's inputs by name.",
-            fix="tokenise the data set, or pass remove_unused_columns=False if the collator does",
-        )
-    expected, rows = expectations(rehearsal), rows_of(batches)
-    if problem := judge_ranges(rows, label_range(batches), expected):
+    if problem := judge_batches(batches, rehearsal):
         return problem
     count = len(batches)
     summary = f"{plural(count, 'batch', 'batches')} of {listing(batches[0], most=8)}"
@@ -88,6 +81,21 @@ def packing(job: Job, context: Context, rehearsal: Rehearsal) -> Outcome:
     )
 
 
+def judge_batches(
+    batches: list[Batch], rehearsal: Rehearsal, labels_line_up: bool = True
+) -> Outcome | None:
+    from trainworthy.probes.trainer_batches import expectations, label_range, rows_of
+
+    if not all(isinstance(each, Mapping) and each for each in batches):
+        return failed(
+            f"the collator gives {batches[0]!r:.60}, not the model's inputs by name.",
+            fix="tokenise the data set, or pass remove_unused_columns=False if the collator does",
+        )
+    expected = expectations(rehearsal)
+    expected = expected._replace(is_causal=expected.is_causal and labels_line_up)
+    return judge_ranges(rows_of(batches), label_range(batches), expected)
+
+
 def judge_ranges(
     rows: Sequence[BatchRow], label_range: tuple[int, int] | None, expected: Expectations
 ) -> Outcome | None:
@@ -124,7 +132,7 @@ def judge_ranges(
     return None
 
 
-def _collating_fix(error: Exception) -> str:
+def collating_fix(error: Exception) -> str:
     words = str(error).lower()
     if "padding token" in words or "pad_token" in words:
         return "give the tokenizer a pad token, and resize the embedding if it is a new one"

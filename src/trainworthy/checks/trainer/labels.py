@@ -210,5 +210,7 @@ def _all_masked(count: int, context: Context, rehearsal: Rehearsal) -> Outcome:
 
 
 def _has_own_loss(trainer: Any) -> bool:
-    is_overridden = not trainer.compute_loss.__module__.startswith("transformers.")
+    from trainworthy.facts.trainer import is_stock
+
+    is_overridden = not is_stock(trainer.compute_loss)
     return is_overridden or getattr(trainer, "compute_loss_func", None) is not None

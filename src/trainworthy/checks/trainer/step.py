@@ -7,7 +7,14 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from trainworthy.checks.trainer.base import BATCH, LABELS, batches_of, trainer_check
+from trainworthy.checks.trainer.base import (
+    BATCH,
+    GRADIENTS,
+    LABELS,
+    WEIGHTS,
+    batches_of,
+    trainer_check,
+)
 from trainworthy.context import Context
 from trainworthy.errors import describe_error
 from trainworthy.job import Job
@@ -17,7 +24,6 @@ from trainworthy.units import listing, plural
 if TYPE_CHECKING:
     from trainworthy.probes.trainer_rehearsal import Rehearsal, Step
 
-WEIGHTS, GRADIENTS = "trainer.weights", "trainer.gradients"
 # Relative difference between accumulated and one batch: (loss, gradient).
 SPLIT_LIMITS = {"fp32": (1e-3, 1e-2), "half": (0.03, 0.1)}
 MOST_SCALE_ERROR = 0.2  # the least wrong scale, from two steps, is a factor of 2
@@ -129,10 +135,6 @@ def judge_weights(facts: Mapping[str, Any], uses_scaler: bool = False) -> Outcom
             fix="load the model with dtype=torch.float32, or cast the trainable weights with "
             ".float()",
             **data,
-        )
-    if rate == 0:
-        return failed(
-            "the learning rate is 0, so no weight will change.", fix="set learning_rate", **data
         )
     if facts["lost_share"] > MOST_LOST_SHARE and not facts["has_master_weights"]:
         return warned(
