@@ -47,3 +47,8 @@ def reinstall_arguments(project: str, version: str | None) -> list[str]:
     """A repair that is no upgrade. A local suffix such as `+cpu` is on no default index."""
     pin = f"{project}=={version.partition('+')[0]}" if version else project
     return ["--force-reinstall", "--no-deps", pin]
+
+
+def unix_line_ends(script: object) -> str:
+    """It drops a byte order mark too. `sed -i` differs between Linux and macOS."""
+    return command("perl", "-pi", "-e", r"s/^\xEF\xBB\xBF|\r$//g", script)

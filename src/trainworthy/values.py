@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from trainworthy.errors import did_you_mean
 from trainworthy.units import parse_size
@@ -117,3 +118,10 @@ def device(value: object) -> str:
 def check_name(value: object) -> str:
     """A check's id or group. Lists of these may also be written with commas."""
     return text(value).strip()
+
+
+def dig(value: object, *keys: str) -> Any:
+    """The value under these keys of parsed JSON, or None, whatever its shape."""
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value

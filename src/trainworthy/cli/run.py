@@ -58,7 +58,7 @@ def run(arguments: Namespace) -> int:
 def _why_no_interpreter(program: str) -> str:
     with suppress(OSError), open(program, "rb") as file:
         if file.readline(4096).endswith(b"\r\n"):
-            fix = fixes.command("perl", "-pi", "-e", r"s/\r$//", program)
+            fix = fixes.unix_line_ends(program)
             return f"its first line ends in a carriage return, as on Windows; run {fix}"
     return "the interpreter on its first line is not there"
 

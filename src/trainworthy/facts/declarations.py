@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainworthy.facts.source import LARGEST_SOURCE_BYTES
+from trainworthy.facts.source import LARGEST_SOURCE_BYTES, last_name
 
 _PARSERS = ("ArgumentParser", "HfArgumentParser", "TrlParser")
 _LIBRARIES = ("transformers", "trl", "peft")  # whose dataclasses may be imported to be read
@@ -66,7 +66,7 @@ class _Module:
 
     def calls(self, name: str) -> list[ast.Call]:
         calls = (node for node in self.nodes if isinstance(node, ast.Call))
-        return [call for call in calls if _last_name(call.func) == name]
+        return [call for call in calls if last_name(call.func) == name]
 
     def around(self, node: ast.AST) -> Iterator[ast.AST]:
         while node in self.parents:
@@ -90,7 +90,7 @@ class _Module:
 
 
 def _declarations(module: _Module, maker: ast.Call) -> Declarations:
-    parser = _last_name(maker.func)
+    parser = last_name(maker.func)
     flags, classes, separate = list[Flag](), list[tuple[str, str]](), list[str]()
     is_whole = not re.search(_EDITS_ARGV, module.text)
     for call in module.calls("add_argument"):
@@ -112,10 +112,10 @@ def _declarations(module: _Module, maker: ast.Call) -> Declarations:
     except (OSError, ValueError, SyntaxError, IndexError):
         is_whole = False
     uses = list(_uses(module, maker, set()))
-    parses = [each for each in uses if _last_name(each) in (*_STRICT_PARSES, *_FILE_PARSES)]
-    is_whole &= all(each in parses or _last_name(each) in _HARMLESS for each in uses)
+    parses = [each for each in uses if last_name(each) in (*_STRICT_PARSES, *_FILE_PARSES)]
+    is_whole &= all(each in parses or last_name(each) in _HARMLESS for each in uses)
     is_whole &= bool(parses) and all(_is_strict(module.parents[each]) for each in parses)
-    reads_config = any(_last_name(each) in _FILE_PARSES for each in parses)
+    reads_config = any(last_name(each) in _FILE_PARSES for each in parses)
     return Declarations(parser, flags, classes, separate, is_whole, reads_config)
 
 
@@ -145,7 +145,7 @@ def _is_strict(parse: ast.AST) -> bool:
     """A call that parses the command's own words, or a file, and excuses nothing."""
     if not isinstance(parse, ast.Call):
         return False
-    if _last_name(parse.func) in _FILE_PARSES:
+    if last_name(parse.func) in _FILE_PARSES:
         return len(parse.args) < 2 and "allow_extra_keys" not in ast.unparse(parse)
     return not parse.args and not parse.keywords
 
@@ -208,7 +208,3 @@ def _spellings(field: ast.AnnAssign) -> tuple[str, ...]:
     names = [f"--{name}", *[f"--no_{name}"] * ("bool" in ast.unparse(field.annotation))]
     dashed = [each.replace("_", "-") for each in names]
     return tuple(dict.fromkeys([*names, *dashed, *map(str, aliases)]))
-
-
-def _last_name(node: ast.AST) -> str:
-    return str(getattr(node, "attr", None) or getattr(node, "id", ""))

@@ -39,5 +39,5 @@ def _parse(path: str) -> netrc.netrc:
     except ValueError:
         cause = "is not UTF-8"
     if head.startswith(codecs.BOM_UTF8) or encoding_of(head) != "utf-8-sig":
-        cause = "has a byte-order mark or is UTF-16, and must be plain UTF-8"
+        cause = "has a byte order mark or is UTF-16, and must be plain UTF-8"
     raise UnreadableFileError(f"{path} {cause}")

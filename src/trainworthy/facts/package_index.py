@@ -152,7 +152,7 @@ def _config_problem(listing: Ended) -> str | None:
     line = re.search(r"line:? +([0-9]+)", said)
     cause = f"has a mistake on line {line[1]}" if line else "cannot be loaded"
     if re.search(r"\\ufeff|\\x00", said):
-        cause = "has a byte-order mark, or is UTF-16"
+        cause = "has a byte order mark, or is UTF-16"
     elif encoding := re.search(r"invalid (\S+) characters", said):
         cause = f"is not in the locale's encoding, {encoding[1]}"
     return f"pip's configuration{f' in {file[1] or file[2]}' if file else ''} {cause}"

@@ -258,7 +258,7 @@ class _Reader:
 
 def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
     """Lines joined at backslashes, without comments and hashes, by the number of their first."""
-    # Joining files leaves byte-order marks inside; copying from a page, spaces that do not break.
+    # Joining files leaves byte order marks inside; copying from a page, spaces that do not break.
     lines = re.sub("[\ufeff\u200b]", "", text).replace("\xa0", " ").split("\n")
     parts: list[str] = []
     for number, physical in enumerate([*lines, ""], start=1):

@@ -336,7 +336,7 @@ def _variable(action: str, name: str | None, value: str | None) -> list[Setting]
     return [Setting(action, value, name)] if name and value is not None else []
 
 
-def last_name(node: ast.expr) -> str:
+def last_name(node: ast.AST) -> str:
     return str(getattr(node, "attr", None) or getattr(node, "id", ""))
 
 

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from trainworthy.facts.resident import largest_resident_bytes
 from trainworthy.formats.arrays import is_jax, is_torch
 
 
@@ -132,25 +133,20 @@ def _host_memory() -> Callable[[], Reading]:
     from trainworthy.facts.machine import read_ram
 
     process, capacity_bytes = psutil.Process(), read_ram().total_bytes
-    high_water = _resident_peak()
+    high_water = largest_resident_bytes()
 
     def read() -> Reading:
         nonlocal high_water
-        resident, earlier, high_water = process.memory_info().rss, high_water, _resident_peak()
+        resident, earlier, high_water = (
+            process.memory_info().rss,
+            high_water,
+            largest_resident_bytes(),
+        )
         # The kernel's mark is this window's peak only if it moved in this window.
         peak = max(resident, high_water) if high_water > earlier else None
         return Reading(Gauge(resident, peak), capacity_bytes=capacity_bytes)
 
     return read
-
-
-def _resident_peak() -> int:
-    if sys.platform == "win32":
-        return 0
-    import resource
-
-    unit_bytes = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit_bytes
 
 
 def window_memory(before: Reading, after: Reading) -> dict[str, float | None]:

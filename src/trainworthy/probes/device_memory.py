@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from trainworthy.facts import cgroups, machine
+from trainworthy.facts.resident import largest_resident_bytes
 
 _OUT_OF_MEMORY = (
     r"(?i)out of memory|(can't|cannot) allocate memory|not enough memory|bad_alloc|ALLOC_FAILED"
@@ -87,7 +88,7 @@ class Peak:
         if self._kind == "cpu":
             with suppress(OSError):
                 (_SELF / "clear_refs").write_text("5")  # resets the high-water mark
-            self._before = _sizes(_SELF / "status").get("VmRSS") or _largest_resident_bytes()
+            self._before = _sizes(_SELF / "status").get("VmRSS") or largest_resident_bytes()
         elif self._kind != "mps":
             getattr(torch, self._kind).reset_peak_memory_stats(device)
 
@@ -104,7 +105,7 @@ class Peak:
         if self._kind == "mps":
             return self._sampled
         if self._kind == "cpu":
-            largest = _sizes(_SELF / "status").get("VmHWM") or _largest_resident_bytes()
+            largest = _sizes(_SELF / "status").get("VmHWM") or largest_resident_bytes()
             return (largest - self._before, largest) if largest else (None, None)
         module = getattr(torch, self._kind)
         return module.max_memory_allocated(self._device), module.max_memory_reserved(self._device)
@@ -116,12 +117,3 @@ def _sizes(file: Path) -> dict[str, int]:
     except OSError:
         return {}
     return {name: int(kib) * 1024 for name, kib in re.findall(r"(\w+):\s+(\d+) kB", text)}
-
-
-def _largest_resident_bytes() -> int:
-    if sys.platform == "win32":
-        return 0
-    import resource
-
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -35,10 +35,8 @@ def _haiku(haiku: Any) -> float:
 
 
 def _optax(optax: Any) -> float:
-    optimizer, weights = (
-        optax.adam(1.0),
-        jnp.zeros(6),
-    )  # its first step is the rate, for any gradient
+    """Adam's first step is its rate, whatever the gradient."""
+    optimizer, weights = optax.adam(1.0), jnp.zeros(6)
     updates, _ = jax.jit(optimizer.update)(-jnp.ones(6), optimizer.init(weights), weights)
     return float(optax.apply_updates(weights, updates).sum())
 

@@ -11,10 +11,11 @@ from typing import NamedTuple
 from trainworthy.job import TRAINING_OPTIONS, flag_of
 from trainworthy.render import overview
 from trainworthy.render.bar import is_size
-from trainworthy.render.overview import KEY_PACKAGES, dig, origin, size_words, table, words
+from trainworthy.render.overview import KEY_PACKAGES, origin, size_words, table, words
 from trainworthy.render.text import SEVERITY, Line, is_problem, printable
 from trainworthy.report import Report, Result
 from trainworthy.units import listing, plural
+from trainworthy.values import dig
 
 _ABSENT = "none"
 _SAME_SIZE = 0.05  # like nodes reserve slightly different amounts of their memory

@@ -10,6 +10,7 @@ from trainworthy.render.bar import is_size
 from trainworthy.render.launch import launch_rows
 from trainworthy.report import Report
 from trainworthy.units import format_size
+from trainworthy.values import dig
 
 Rows = list[tuple[str, str]]
 
@@ -19,12 +20,6 @@ KEY_PACKAGES = (
     *("accelerate", "peft", "trl", "deepspeed", "flash-attn", "bitsandbytes", "xformers"),
     *("torchvision", "huggingface-hub", "safetensors"),
 )
-
-
-def dig(value: object, *keys: str) -> Any:
-    for key in keys:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value
 
 
 def table(value: object, *keys: str) -> dict[str, Any]:

@@ -170,7 +170,7 @@ def advice(report: Report) -> str:
     """`cuda:0, bf16-mixed, sdpa flash`, as far as it was proven."""
     device, dtype, attention = map(report.recommended.get, ("device", "dtype", "attention"))
     if attention:  # a back end of SDPA, which is not the package flash-attn
-        attention = f"sdpa {attention}"
+        attention = "xla attention" if attention == "xla" else f"sdpa {attention}"
     return ", ".join(map(str, filter(None, [device, dtype, attention])))
 
 

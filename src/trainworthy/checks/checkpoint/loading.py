@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from trainworthy.checks.checkpoint.files import each_model, failing_once, judge_width, no_checkpoint
-from trainworthy.checks.imports.libraries import unimportable
+from trainworthy.checks.imports.libraries import MODELS, broken_library
 from trainworthy.context import Context
 from trainworthy.errors import describe_error
 from trainworthy.facts import checkpoints
 from trainworthy.facts.checkpoints import CONFIG
-from trainworthy.facts.frameworks import load, without_collecting
+from trainworthy.facts.frameworks import without_collecting
 from trainworthy.facts.weight_files import Files, LocalFiles
 from trainworthy.fixes import pip_install
 from trainworthy.job import Job
@@ -93,11 +93,8 @@ def config(job: Job, context: Context) -> Iterator[Outcome]:
         if "model_type" not in model.facts:
             return skipped("its config is not on this machine")
         context.progress("importing transformers")
-        try:
-            load("transformers")
-            load("transformers.modeling_utils")  # the package is lazy: most faults show only here
-        except Exception as error:
-            return unimportable("transformers", error, job, context)
+        if broken := broken_library(MODELS, job, context):
+            return broken
         context.progress(f"reading the config of {name}")
         return model.naming_base(_read_config(model, job))
 

@@ -8,12 +8,11 @@ from typing import Any
 
 from trainworthy.checks.checkpoint.files import failing_once
 from trainworthy.checks.checkpoint.loading import Checkpoint, each_readable, library_check
-from trainworthy.checks.imports.libraries import unimportable
+from trainworthy.checks.imports.libraries import broken_library
 from trainworthy.context import Context
 from trainworthy.errors import describe_error
 from trainworthy.facts import checkpoints
 from trainworthy.facts.checkpoints import ADAPTER_CONFIG, CONFIG, NOT_TEXT, Match
-from trainworthy.facts.frameworks import load
 from trainworthy.facts.interpreter import has_code
 from trainworthy.fixes import pip_install
 from trainworthy.job import Job
@@ -83,10 +82,8 @@ def adapter(job: Job, context: Context) -> Iterator[Outcome]:
         if not has_code("peft"):
             summary = f"it is an adapter, and peft is not installed for {job.python}."
             return failed(summary, fix=pip_install(job.python, "peft"))
-        try:
-            load("peft")
-        except Exception as error:
-            return unimportable("peft", error, job, context)
+        if broken := broken_library("peft", job, context):
+            return broken
         if not own.has_headers:
             return skipped("its weights are not on this machine")
         tensors = tensor_shapes(own.files(), checkpoints.ADAPTER_WEIGHTS)

@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from trainworthy import fixes
 from trainworthy.checks.gpu.inventory import COLLECTOR
+from trainworthy.checks.imports.libraries import MODELS, broken_library
 from trainworthy.checks.speed.trial_inputs import (
-    MODELS,
     as_ours,
-    broken_library,
     examine,
     with_adapter,
 )

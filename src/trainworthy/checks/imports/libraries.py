@@ -14,10 +14,13 @@ from trainworthy.context import Context
 from trainworthy.errors import describe_error
 from trainworthy.facts.distributions import normalise
 from trainworthy.facts.ecosystem import ML_PACKAGES, PROJECT_OF
+from trainworthy.facts.frameworks import load
+from trainworthy.facts.interpreter import has_code
 from trainworthy.job import Job
 from trainworthy.outcome import Outcome, blocked, failed
 from trainworthy.report import cause_of_block
 
+MODELS = "transformers.modeling_utils"  # the package itself is lazy, and imports when half broken
 _PINS = "packages.requirements"
 # These may meet a broken package first. Their data name it as `broken`.
 _EARLIER = (_PINS, "imports.modules", "torch.import", "checkpoint.config", "tokenizer.load")
@@ -28,6 +31,18 @@ def absent(library: str, job: Job, context: Context) -> Outcome:
     summary = f"the job uses {library}, which is not installed for {job.python}."
     fix = fixes.pip_install(job.python, library)
     return _reported(context, library) or failed(summary, fix=fix, awaits=[_PINS])
+
+
+def broken_library(module: str, job: Job, context: Context) -> Outcome | None:
+    """The answer if its package is installed and it does not import."""
+    library = module.partition(".")[0]
+    try:
+        if has_code(library):
+            load(library)  # first, so that its own failure is the one remembered
+            load(module)
+    except Exception as error:
+        return unimportable(library, error, job, context)
+    return None
 
 
 def unimportable(library: str, error: BaseException, job: Job, context: Context) -> Outcome:

@@ -56,7 +56,7 @@ def _unreadable(job: Job, script: str) -> Outcome | None:
         found, fix = "is saved as UTF-16", f"save {script} as UTF-8, with LF line ends"
     elif b"\r\n" in text:
         found = "has Windows line ends (CRLF)"
-        fix = fixes.command("perl", "-pi", "-e", r"s/^\xEF\xBB\xBF|\r$//g", script)
+        fix = fixes.unix_line_ends(script)
     elif text.startswith(b"\xef\xbb\xbf#!"):
         summary = f"{script} starts with a byte order mark, which hides its #! line."
         return warned(summary, fix=f"save {script} as UTF-8 without one", subject=script)

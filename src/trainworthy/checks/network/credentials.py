@@ -15,6 +15,7 @@ from trainworthy.outcome import Outcome, failed, passed, skipped, warned
 from trainworthy.registry import check
 from trainworthy.textfile import UnreadableFileError
 from trainworthy.units import listing
+from trainworthy.values import dig
 
 if TYPE_CHECKING:
     from trainworthy.facts.web import Fault
@@ -121,14 +122,14 @@ def _ask_hub(job: Job, context: Context) -> Outcome:
 def judge_account(account: Mapping[str, Any], model_id: str | None) -> Outcome:
     """`account` is the Hub's answer to whoami."""
     user, organisations = account.get("name"), account.get("orgs")
-    if _dig(account, "auth", "accessToken", "role") == "read":
+    if dig(account, "auth", "accessToken", "role") == "read":
         return failed(f"The token of {user} may only read, so the push will fail.", fix=_HUB_FIX)
     owner = (model_id or "").rpartition("/")[0]
     if owner and isinstance(organisations, list):
-        names = [str(name) for name in (user, *(_dig(each, "name") for each in organisations))]
+        names = [str(name) for name in (user, *(dig(each, "name") for each in organisations))]
         if owner.lower() not in map(str.lower, names):
             # A fine-grained token is not always told all of its owner's organisations.
-            is_sure = _dig(account, "auth", "accessToken", "role") == "write"
+            is_sure = dig(account, "auth", "accessToken", "role") == "write"
             summary = f"The job pushes to {model_id}, and its token belongs to {listing(names)}."
             fix = "correct hub_model_id, or use a token of that namespace"
             return (failed if is_sure else warned)(summary, fix=fix)
@@ -146,7 +147,7 @@ def _ask_wandb(job: Job, context: Context) -> Outcome:
     answer = _ask(job, variables, site, url, json_body=query)
     if isinstance(answer, Outcome):
         return answer
-    if not _dig(answer, "data", "viewer"):
+    if not dig(answer, "data", "viewer"):
         return failed(f"{WANDB} does not know the job's key, so it will crash.", fix=_WANDB_FIX)
     return passed(f"{WANDB} accepts the key", headline="wandb key valid")
 
@@ -177,9 +178,3 @@ def _judge_fault(fault: Fault, site: faults.Endpoint, variables: Mapping[str, st
         f"{site.role} at {site.url} rejects the job's login: it {fault}, so the job will crash."
     )
     return failed(summary, fix=site.login_fix, http_status=fault.status)
-
-
-def _dig(value: object, *keys: str) -> object:
-    for key in keys:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value

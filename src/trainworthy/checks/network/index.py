@@ -48,7 +48,7 @@ def reach_index(job: Job, context: Context) -> Iterator[Outcome]:
 
     installer = read_installer(job.python, context.variables, context.progress)
     if installer.problem:
-        fix = "correct that file, and save it as UTF-8 with no byte-order mark"
+        fix = "correct that file, and save it as UTF-8 with no byte order mark"
         yield warned(f"{installer.problem}. {_UNNEEDED}", fix=fix, step="client")
     elif not installer.indexes:
         yield skipped("pip is set to use no index, or there is no pip to ask", applies=False)

@@ -10,6 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from trainworthy import fixes
+from trainworthy.checks.imports.libraries import broken_library
 from trainworthy.checks.speed.hardware import measuring_check, unusable
 from trainworthy.checks.speed.words import duration
 from trainworthy.context import Context
@@ -90,7 +91,6 @@ def _try(
     name: str, is_stand_in: bool, job: Job, device: str, facts: Mapping[str, Any], context: Context
 ) -> Outcome:
     from trainworthy.checks.speed.trial_inputs import (
-        broken_library,
         find_source,
         positions_of,
         with_adapter,

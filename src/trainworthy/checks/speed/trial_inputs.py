@@ -8,11 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from trainworthy.checks.imports.libraries import unimportable
+from trainworthy.checks.imports.libraries import MODELS, broken_library
 from trainworthy.context import Context
 from trainworthy.facts import checkpoints, hub
-from trainworthy.facts.frameworks import load
-from trainworthy.facts.interpreter import has_code
 from trainworthy.facts.weight_files import LocalFiles
 from trainworthy.job import Job
 from trainworthy.outcome import Outcome, blocked, failed
@@ -21,8 +19,6 @@ from trainworthy.units import listing, plural
 if TYPE_CHECKING:
     from trainworthy.probes.tokenizer_kinds import Tokenizer
     from trainworthy.probes.trial import Source
-
-MODELS = "transformers.modeling_utils"  # the package itself is lazy, and imports when half broken
 
 
 class Tokens(NamedTuple):
@@ -35,17 +31,6 @@ def examine(name: str, job: Job, context: Context) -> Outcome:
     from trainworthy.checks.checkpoint.files import files
 
     return next(files(replace(job, model=(name,)), context))
-
-
-def broken_library(module: str, job: Job, context: Context) -> Outcome | None:
-    """The answer if its package is installed and it does not import."""
-    library = module.partition(".")[0]
-    try:
-        if has_code(library):
-            load(module)
-    except Exception as error:
-        return unimportable(library, error, job, context)
-    return None
 
 
 def find_source(name: str, job: Job, context: Context, cleanup: ExitStack) -> Source | Outcome:
