@@ -88,7 +88,7 @@ LOGS = {
     "utf-16": STAMPED.replace("\n", "\r\n").encode("utf-16"),
     "utf-16-be": STAMPED.encode("utf-16-be"),
     "not-utf-8": b"\xe9\xff\x00 noise\n" + STAMPED.encode(),
-    "gzip": gzip.compress(STAMPED.encode()),
+    "gzip": gzip.compress(STAMPED.encode(), mtime=0),
     "large": "step\n" * 2_000_000 + STAMPED + "step\n" * 2_000_000,
 }
 
@@ -145,7 +145,7 @@ def test_a_lost_line_never_gives_a_smaller_report(lost):
         (json.dumps({**sample_content(), "seconds": 10**400}), "seconds"),
         (json.dumps({**sample_content(), "seconds": float("nan")}), "seconds"),
         (json.dumps({**sample_content(), "notes": [1]}), "notes"),
-        (gzip.compress(PLAIN.encode())[:200], "gzip"),
+        (gzip.compress(PLAIN.encode(), mtime=0)[:200], "gzip"),
     ],
     ids=lambda value: str(value)[:20],
 )

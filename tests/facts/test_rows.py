@@ -58,7 +58,7 @@ FORMS = {
     "array.jsonl": json.dumps(ROWS, indent=2),
     "objects.json": "".join(json.dumps(row, indent=1) for row in ROWS),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
-    "packed.jsonl.gz": gzip.compress(LINES.encode()),
+    "packed.jsonl.gz": gzip.compress(LINES.encode(), mtime=0),
     "packed.json.bz2": bz2.compress(json.dumps(ROWS).encode()),
     "fast.json.bz2": bz2.compress(json.dumps(ROWS).encode(), compresslevel=1),
     "packed.jsonl.xz": lzma.compress(LINES.encode(), preset=0),
@@ -67,7 +67,7 @@ FORMS = {
     "commas.csv": as_csv(),
     "excel.csv": "\ufeffsep=;\r\n" + as_csv(";") + ";\r\n",
     "tabs.csv": as_csv("\t").encode("utf-16"),
-    "packed.tsv.gz": gzip.compress(as_csv("\t").encode()),
+    "packed.tsv.gz": gzip.compress(as_csv("\t").encode(), mtime=0),
     "table.parquet": as_parquet(),
 }
 
@@ -87,7 +87,7 @@ DAMAGE = {
     "open.json": ('[{"a": 1},', 0, "never closed"),
     "fields.csv": ('a,b\n"x\ny",1\n1,2,3\n', 4, "has 3 fields"),
     "quote.csv": ('a,b\n1,2\n3,"x\n5,6\n', 3, "never closed"),
-    "cut.jsonl.gz": (gzip.compress(LINES.encode() * 99)[:-20], 0, "cut short"),
+    "cut.jsonl.gz": (gzip.compress(LINES.encode() * 99, mtime=0)[:-20], 0, "cut short"),
     "cut.parquet": (as_parquet()[:-30], 0, "cut short"),
     "printed.jsonl": (f'{{"a": 1}}\n{ROWS[1]}', 2, "single quote, as Python prints"),
     "curly.jsonl": ('{"a": 1}\n{"a": \u201cx\u201d}', 2, "curly quote"),

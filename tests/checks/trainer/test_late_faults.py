@@ -286,7 +286,7 @@ WARNINGS = {
     ),
     "lost-minus": (lambda: job(learning_rate=2e4), "optimizer", "2e+04"),
     "own-optimizer": (lambda: with_optimizer(3.0), "optimizer", "peaks at 3"),
-    "zero-rate": (lambda: job(learning_rate=0), "optimizer", "will not change"),
+    "tiny-rate": (lambda: job(learning_rate=1e-12), "optimizer", "will not change"),
     "long-warm-up": (lambda: job(warmup_steps=100), "optimizer", "100 steps and the run has 12"),
     "misspelt-target": (
         lambda: job(adapted(target_modules=["q_proj", "vproj"])),
@@ -311,6 +311,10 @@ def test_a_silent_fault_gives_one_warning(name):
     result = found[f"trainer.{check}"]
     assert found.problems == {result.id: "warn"}, [found[each].summary for each in found.problems]
     assert words in f"{result.summary} {result.fix}"
+
+
+def test_a_rate_of_zero_fails():
+    assert examine(job(learning_rate=0)).problems == {"trainer.optimizer": "fail"}
 
 
 @pytest.mark.skipif(find_spec("schedulefree") is not None, reason="the package is installed")

@@ -75,6 +75,8 @@ def optimizer(job: Job, context: Context, rehearsal: Rehearsal) -> Outcome:
         if "single memory location" in str(error):
             return skipped("its optimizer writes to the weights as it is made")
         return _judge_texts(settings) or _judge_error(error, part, args, job)
+    if peak == 0 and settings.get("learning_rate") == 0:
+        return failed("the learning rate is 0, so no weight will change.", fix="set learning_rate")
     if plateau_mode(trainer) and not evaluates(args):
         return warned(
             "the schedule waits for a plateau, but the job never evaluates, so the learning rate "
