@@ -86,3 +86,10 @@ def test_a_known_secret_is_masked_in_any_text_and_spelling(secret, before, after
 def test_a_login_in_a_url_is_masked_though_no_variable_holds_it(password):
     url = f"https://me:{quote(password, safe='')}@example.com/simple"
     assert Redactor({}).text(f"see {url}.") == "see https://***@example.com/simple."
+
+
+@pytest.mark.parametrize("flag", ["--output-dir", "--model"])
+def test_a_login_is_masked_when_its_url_is_taken_for_a_path(flag):
+    done = run_cli("--quick", "-v", "--json", "-", flag, "s3://key:hunter2hunter2@bucket/run")
+    assert "bucket/run" in done.stdout
+    assert "hunter2" not in done.stdout + done.stderr

@@ -23,6 +23,7 @@ _SHAPES = tuple(  # group 1 stays, and the rest of the match is masked
     for pattern in (
         r"(?i)([?&][\w-]{0,30}(?:token|key|secret|password|sig|signature|credential|auth)=)"
         r"[^\s&#'\"]+",
+        r"(\b[a-z][a-z0-9+]{1,9}:/)[^\s/'\"@]{1,2000}(?=@)",  # a URL that was taken for a path
         r"(?i)(\bbearer\s|authorization['\"]?[:=]\s?['\"]?(?:basic|token)\s)[\w.~+/=-]{8,}",
         r"(?i)((?:password|passwd|secret|(?:api|access|secret)[_-]?key"
         r"|(?:access|auth|api|hub|hf)[_-]?token)(?:=['\"]?|['\"]: ?['\"]))[^\s'\",;)<.$]"

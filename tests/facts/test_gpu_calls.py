@@ -47,6 +47,9 @@ def test_a_call_that_is_sure_to_be_made(source, code):
         "d = torch.device('cuda')\nwith torch.autocast('cuda'): pass",
         "parser.add_argument('--device', default='cuda')\nconfig = Config(device='cuda')",
         "from torch_npu.contrib import transfer_to_npu\nx.cuda()",
+        "for i in range(torch.cuda.device_count()): x.cuda(i)",
+        "if no_gpu: torch.Tensor.cuda = lambda self: self\nx.cuda()",
+        "@only_with_a_gpu\ndef main(): x.cuda()" + MAIN,
         "a = b\nb = a\nx.to(a)",
     ],
 )

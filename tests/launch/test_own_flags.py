@@ -20,6 +20,20 @@ def test_the_usual_names_count_only_if_the_script_declares_them(read, write):
     assert read(COMMAND, data="b.jsonl").launch.lenient == ("fit.memory",)
 
 
+def test_a_trainers_flags_are_guesses_in_a_script_without_one(read, write):
+    script = SCRIPT.replace("--data", "--dataset_name").replace("--resume", "--report_to")
+    command = "python train.py --dataset_name toy --report_to wandb"
+    write("train.py", script)
+    assert set(read(command).launch.lenient) == {"data", "trainer.credentials"}
+    write("train.py", script + "Trainer().train()")
+    assert read(command).launch.lenient == ()
+
+
+def test_a_bucket_is_no_output_folder(read, write):
+    write("train.py", SCRIPT)
+    assert read("python train.py --out-dir s3://bucket/run").output_dir == Path()
+
+
 def test_what_it_resumes_from(read, write):
     write("train.py", SCRIPT)
     assert read("python train.py --ckpt_dir ckpt").launch.resumes_newest == "if any"
@@ -34,7 +48,9 @@ def test_what_it_resumes_from(read, write):
     [
         ("--lora_r 8 --lora_target_modules q_proj v_proj", ("q_proj", "v_proj")),
         ("--lora_r 8 --lora_target_modules q_proj,v_proj", ("q_proj", "v_proj")),
+        ("""--lora_r 8 --target_modules "['q_proj', 'v_proj']" """, ("q_proj", "v_proj")),
         ("--lora_r 8 --target_modules '.*[0-9]{1,2}.q_proj'", (".*[0-9]{1,2}.q_proj",)),
+        ("--lora_r 8 --lora_target_modules None", ()),
         ("--lora_r 8 --use_peft False --lora_target_modules q_proj", ()),
     ],
 )

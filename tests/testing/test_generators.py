@@ -118,7 +118,8 @@ def test_the_pytest_plugin():
     """)
 
     def run(*flags, **variables):
-        command = [sys.executable, "-m", "pytest", "-v", "-p", "no:hypothesispytest", *flags]
+        command = [sys.executable, "-m", "pytest", "-v", *flags]
+        command += ["-p", "no:hypothesispytest", "-p", "no:jaxtyping"]  # they import NumPy
         return subprocess.check_output(command, text=True, env=environment(variables))
 
     first = run("--trainworthy-full", "-n", "1")

@@ -46,5 +46,7 @@ def try_arguments(
     if unknown := [each[0] for each in named if each]:
         return Refusal(list(dict.fromkeys(unknown)), known=list(parser._option_string_actions))
     if others and not launch.arguments_are_partial:
-        return Refusal(reason="it is given a value that no flag takes")
+        words = list(launch.arguments)
+        place = len(words) - words[::-1].index(others[0]) if others[0] in words else "?"
+        return Refusal(reason=f"no flag takes its argument number {place}")
     return None

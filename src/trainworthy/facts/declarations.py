@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainworthy.facts.source import LARGEST_SOURCE_BYTES, last_name
+from trainworthy.facts.source import LARGEST_SOURCE_BYTES, MAIN_TESTS, last_name
 
 _PARSERS = ("ArgumentParser", "HfArgumentParser", "TrlParser")
 _LIBRARIES = ("transformers", "trl", "peft")  # whose dataclasses may be imported to be read
@@ -20,6 +20,7 @@ _HARMLESS = ("add_argument", "set_defaults", "error", "exit", "print_help", "pri
 _FILE_PARSES = ("parse_yaml_file", "parse_json_file")
 _COSMETIC = ("prog", "usage", "description", "epilog", "formatter_class", "conflict_handler")
 _EDITS_ARGV = r"argv(\[[^]]*\])? *\+?=[^=]|argv\.(pop|remove|append|extend|insert)|del \S*argv"
+_MOST_CALLS = 4  # followed back from a parser, in number and in depth
 _TYPES = {"int": int, "float": float}
 _BRANCHES = (ast.If, ast.For, ast.While, ast.Try)
 
@@ -78,6 +79,17 @@ class _Module:
             each for each in self.around(node) if isinstance(each, (ast.FunctionDef, *_BRANCHES))
         ]
 
+    def is_reached(self, node: ast.AST, in_any_branch: bool = False, depth: int = 0) -> bool:
+        """Whether running the file is sure to come to it, by calls of its functions by name."""
+        for each in self.context_of(node):
+            if isinstance(each, ast.FunctionDef):
+                calls = self.calls(each.name)[:_MOST_CALLS] if depth < _MOST_CALLS else []
+                return any(self.is_reached(call, depth=depth + 1) for call in calls)
+            is_main = isinstance(each, ast.If) and ast.unparse(each.test) in MAIN_TESTS
+            if not (is_main or in_any_branch or isinstance(each, ast.Try)):
+                return False
+        return True
+
     def origin_of(self, name: str) -> tuple[str, str]:
         """The module that a name was imported from, and its name there."""
         for node in self.nodes:
@@ -113,9 +125,10 @@ def _declarations(module: _Module, maker: ast.Call) -> Declarations:
         is_whole = False
     uses = list(_uses(module, maker, set()))
     parses = [each for each in uses if last_name(each) in (*_STRICT_PARSES, *_FILE_PARSES)]
-    is_whole &= all(each in parses or last_name(each) in _HARMLESS for each in uses)
-    is_whole &= bool(parses) and all(_is_strict(module.parents[each]) for each in parses)
+    is_whole &= all(each in parses or _is_harmless(module, each) for each in uses)
+    is_whole &= all(_is_strict(module.parents[each]) for each in parses)
     reads_config = any(last_name(each) in _FILE_PARSES for each in parses)
+    is_whole &= any(module.is_reached(each, in_any_branch=reads_config) for each in parses)
     return Declarations(parser, flags, classes, separate, is_whole, reads_config)
 
 
@@ -139,6 +152,13 @@ def _uses(module: _Module, value: ast.AST, followed: set[str]) -> Iterator[ast.A
         yield use
     for holder in holders:
         yield from _uses(module, holder, followed)
+
+
+def _is_harmless(module: _Module, use: ast.AST) -> bool:
+    """A plain call, whose result is dropped: a declaration that is kept may be changed."""
+    call = module.parents.get(use)
+    is_plain = isinstance(call, ast.Call) and isinstance(module.parents[call], ast.Expr)
+    return is_plain and getattr(call, "func", None) is use and last_name(use) in _HARMLESS
 
 
 def _is_strict(parse: ast.AST) -> bool:

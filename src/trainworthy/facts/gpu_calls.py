@@ -5,6 +5,7 @@ condition may be a test for a GPU, so nothing under one is looked at, nor after 
 """
 
 import ast
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from trainworthy.facts.source import EXITS, MAIN_TESTS, last_name
 
 _LEAVING = (ast.Return, ast.Raise, ast.Break, ast.Continue)
 _MAYBE = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.ListComp, ast.DictComp, ast.GeneratorExp)
+_OF_GPUS = r"(?i)cuda|device|gpu"  # a loop over these may have no turn
 _PLAIN = (ast.Expr, ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Return, ast.Assert)
 
 
@@ -27,6 +29,9 @@ def find_gpu_calls(units: Sequence[tuple[str, ast.Module]]) -> list[GpuCall]:
     nodes = [node for _, tree in units for node in ast.walk(tree)]
     if any("transfer_to" in each.name for each in nodes if isinstance(each, ast.alias)):
         return []  # other vendors' shims send these calls to their own devices
+    assigned = (each for each in nodes if isinstance(getattr(each, "ctx", None), ast.Store))
+    if any(getattr(each, "attr", None) in ("cuda", "to") for each in assigned):
+        return []  # and so does the script's own
     walker = _Walker(units, _constants(nodes))
     try:
         return [call for unit, tree in units for call in walker.block(tree.body, unit)]
@@ -58,7 +63,7 @@ class _Walker:
             node.name: (node.body, unit)
             for unit, tree in units
             for node in tree.body
-            if isinstance(node, ast.FunctionDef)
+            if isinstance(node, ast.FunctionDef) and all(map(_keeps_body, node.decorator_list))
         }
 
     def block(self, body: Sequence[ast.stmt], unit: str) -> Iterator[GpuCall]:
@@ -66,7 +71,8 @@ class _Walker:
             if isinstance(node, ast.FunctionDef | ast.ClassDef):
                 continue
             is_with = isinstance(node, ast.With) and "suppress" not in ast.unparse(node.items[0])
-            if isinstance(node, ast.For) or is_with or _is_main_guard(node):
+            is_loop = isinstance(node, ast.For) and not re.search(_OF_GPUS, ast.unparse(node.iter))
+            if is_loop or is_with or _is_main_guard(node):
                 yield from self.block(getattr(node, "body", ()), unit)
             elif isinstance(node, _PLAIN):
                 yield from self._expression(node, unit)
@@ -107,6 +113,10 @@ class _Walker:
             case ast.Name(id=name) if name in self._constants:
                 return self._text(self._constants[name])
         return ""
+
+
+def _keeps_body(decorator: ast.expr) -> bool:
+    return bool(re.match(r"torch\.|hydra\.|click\.|record\b", ast.unparse(decorator)))
 
 
 def _is_main_guard(node: ast.stmt) -> bool:

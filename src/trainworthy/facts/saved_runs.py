@@ -11,6 +11,12 @@ from trainworthy.facts.weight_files import LocalFiles, check_pickle, read_header
 TRAINER_STEP = r"checkpoint-(\d+)"
 _ANY_STEP = r"(?i)(?:[a-z_-]*(?:step|checkpoint|ckpt|epoch|iter)[a-z]*[-_=]?)?(\d+)"
 _ARCHIVES = (".pt", ".pth", ".pth.tar", ".ckpt", ".npz")  # zip files, or torch's older pickles
+_COMPRESSED = (
+    b"\x1f\x8b",
+    b"BZh",
+    b"\xfd7zXZ",
+    b"\x28\xb5\x2f\xfd",
+)  # a loop may unpack these itself
 
 
 def step_folders(folder: Path, pattern: str = _ANY_STEP) -> list[Path]:
@@ -35,6 +41,7 @@ def check_file(path: Path) -> None:
     files = LocalFiles(path.parent)
     head = files.read(path.name, 0, 4096)
     is_foreign = path.suffix == ".ckpt" and not head.startswith(b"PK")  # JAX loops use that too
+    is_foreign |= head.startswith(_COMPRESSED)
     if path.suffix == ".safetensors":
         read_header(files, path.name)
     elif path.name.endswith(_ARCHIVES) and not is_foreign:

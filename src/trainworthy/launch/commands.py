@@ -12,6 +12,7 @@ from trainworthy.launch import configs, documents, launchers, programs, slurm
 from trainworthy.launch.dialects import AXOLOTL, LLAMA_FACTORY, TRL
 from trainworthy.launch.entry import read_entry
 from trainworthy.launch.flags import Words, is_flag
+from trainworthy.launch.own_flags import Own
 from trainworthy.launch.programs import SHELLS, program_name
 from trainworthy.launch.reading import (
     COMMAND,
@@ -165,7 +166,7 @@ def _read_trainer(origin: Setting, words: Words, reading: Reading) -> None:
     if dialect is LLAMA_FACTORY:
         given = {name: reading.variables.get(name.upper()) for name in launchers.TORCHRUN.keys}
         apply(launchers.TORCHRUN, {name: each for name, each in given.items() if each}, reading)
-    configs.read_arguments(arguments, origin.source, reading, dialect)
+    configs.read_arguments(arguments, origin.source, reading, dialect, Own())
     if dialect is TRL and words[0] != "sft":  # each of the others has lengths of its own
         reading.assumed.pop("seq_len", None)
 

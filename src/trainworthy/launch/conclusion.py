@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Collection, Iterator
+from glob import glob
 from typing import Any, NamedTuple
 
 from trainworthy.facts import hub
 from trainworthy.job import OPTIONS, Launch, parse_option
 from trainworthy.launch.dialects import NEWEST, NEWEST_IF_ANY
-from trainworthy.launch.reading import UNKNOWN, Reading, Setting
+from trainworthy.launch.reading import NOT_YET, UNKNOWN, Reading, Setting
 
 _NEEDS = ("processes", "master_port", "lora_targets", "eval_data", "resume", "push_to_hub", "wandb")
 _SHOWN = (*OPTIONS, *_NEEDS)
 # A script's own batch size may be that of all ranks, and its data may have a form of its own.
-_DOUBTED = {"batch_size": "fit.memory", "data": "data"}
+_DOUBTED = {"batch_size": "fit.memory", "data": "data", "wandb": "trainer.credentials"}
+_EXPANDS = r"[\0*?{]"  # what a shell may turn into other words
 _TOKENS = {"hub_token": "HF_TOKEN", "push_token": "HF_TOKEN", "wandb_token": "WANDB_API_KEY"}
 
 
@@ -29,6 +32,8 @@ def conclude(reading: Reading, given: Collection[str], configured: Collection[st
     """Options in `given` beat what was read, and those in `configured` what was assumed."""
     for join in (_join_dtype, _join_lora, _join_ranks, _join_paths, _join_needs):
         join(reading)
+    if reading.shell_scripts:
+        _leave_out_later_files(reading)
     variables = _variables(reading)
     facts = {name: reading.facts[name] for name in _SHOWN if name in reading.facts}
     assumed = {
@@ -67,7 +72,7 @@ def conclude(reading: Reading, given: Collection[str], configured: Collection[st
 def _entry(reading: Reading) -> dict[str, Any]:
     words = reading.get("arguments") or []
     # The script of a --from file may be meant to get more arguments.
-    is_partial = not reading.get("has_command") or any(UNKNOWN in word for word in words)
+    is_partial = not reading.get("has_command") or any(re.search(_EXPANDS, word) for word in words)
     return {
         "parser": reading.get("parser"),
         "arguments": tuple(word.replace(UNKNOWN, "?") for word in words),
@@ -172,6 +177,24 @@ def _join_paths(reading: Reading) -> None:
             _derive(reading, name, reading.path(path), name)
 
 
+def _leave_out_later_files(reading: Reading) -> None:
+    """A script often downloads its model, or prepares its data, before it trains."""
+    for name in ("model", "tokenizer", "data", "eval_data", "resume"):
+        known = reading.facts if name in reading.facts else reading.assumed
+        if (found := known.get(name)) is None or found.value in (NEWEST, NEWEST_IF_ANY):
+            continue
+        names = found.value if isinstance(found.value, list) else [found.value]
+        absent = [each for each in names if not _is_here_or_remote(each)]
+        is_prepared = name.endswith("data") and "follows_python" in reading.facts
+        if absent and (is_prepared or all(map(reading.may_appear, absent))):
+            reading.doubt(known.pop(name)._replace(key=found.key or absent[0]), NOT_YET)
+            reading.learn(f"unknown_{name}", True, found)
+
+
+def _is_here_or_remote(name: str) -> bool:
+    return bool(glob(name)) or os.path.exists(name) or "://" in name or hub.kind_of(name) != "path"
+
+
 def _join_needs(reading: Reading) -> None:
     if reading.get("push_to"):
         _derive(reading, "push_to_hub", True, "push_to")
@@ -212,6 +235,8 @@ def _variables(reading: Reading) -> dict[str, str]:
 
 def _lenient(reading: Reading, assumed: Collection[str]) -> Iterator[str]:
     """The checks whose failure would rest on what is not known."""
+    if "may_not_run" in reading.facts:
+        yield from ("machine.launch", "imports.arguments", "trainer.flags")
     if "dtype" in assumed:
         yield "torch.dtype"
     yield from (name for fact, name in _DOUBTED.items() if fact in reading.guessed & {*assumed})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trainworthy.errors import UsageError
@@ -11,7 +11,7 @@ from trainworthy.facts import hub
 from trainworthy.launch import dialects, documents
 from trainworthy.launch.dialects import ACCELERATE, AXOLOTL, DEEPSPEED, LLAMA_FACTORY, TRL
 from trainworthy.launch.flags import script_flags
-from trainworthy.launch.own_flags import read_own_flags
+from trainworthy.launch.own_flags import Own, read_own_flags
 from trainworthy.launch.reading import UNKNOWN, Reading, Setting, Settings, name_only
 from trainworthy.launch.table import Dialect, apply, is_on
 from trainworthy.units import MIB, plural
@@ -53,12 +53,9 @@ def read_arguments(
     source: str,
     reading: Reading,
     dialect: Dialect | None,
-    declared: Collection[str] = (),
+    own: Own,
 ) -> None:
-    """A script's arguments. `dialect` is None unless the script is known to be of one.
-
-    `declared` are the flags that its own code names.
-    """
+    """A script's arguments. `dialect` is None unless the script is known to be of one."""
     flags, overrides, others = script_flags(words, source)
     for name, setting in (flags | overrides).items():
         reading.keep_secret(name, setting.value)
@@ -85,8 +82,11 @@ def read_arguments(
     if chosen:
         reading.learn("trainer", chosen.name, Setting(None, source))
     else:
-        read_own_flags(flags, declared, reading)
+        read_own_flags(flags, own, reading)
     _read_trainer(chosen or dialects.TRANSFORMERS, settings | flags, reading, bool(chosen))
+    declared = [each for each in reading.unknown if each[0] == source and each[1] in own.names]
+    reading.unknown = [each for each in reading.unknown if each not in declared]
+    reading.irrelevant += declared
 
 
 def read_accelerate(flags: Settings, reading: Reading) -> None:

@@ -117,9 +117,9 @@ def _commas(value: object) -> list[str] | None:
 
 
 def _targets(value: object) -> list[str] | None:
-    """Names, which scripts also take between commas; or one pattern."""
-    is_plain = re.fullmatch(r"[\w., -]+", str(value))
-    return _commas(value) if is_plain else texts(value)
+    """Names, which scripts also take as one text, or as a list in quotes; or one pattern."""
+    is_plain = isinstance(value, str) and re.fullmatch(r"""[\w., -]+|\[["'][\w.,"' -]+\]""", value)
+    return texts(re.findall(r"[\w.-]+", str(value)) if is_plain else value)
 
 
 def _on(result: object) -> Convert:

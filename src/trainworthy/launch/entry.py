@@ -7,6 +7,7 @@ import re
 from trainworthy.launch import configs, documents, programs
 from trainworthy.launch.dialects import AXOLOTL, LLAMA_FACTORY, TRANSFORMERS, TRL
 from trainworthy.launch.flags import Words
+from trainworthy.launch.own_flags import Own
 from trainworthy.launch.reading import NEEDS_SHELL, Reading, Setting, Settings
 
 _SOURCE_SIGNS = {  # in a script that takes these settings from its arguments
@@ -21,7 +22,7 @@ def read_entry(flags: Settings, words: Words, source: str, reading: Reading) -> 
     if not words or not words[0]:
         return
     entry, dialect = Setting(words[0], source, "the entry point"), None
-    declared: list[str] = []
+    own = Own()
     reading.learn("starts_python", True, entry)
     if entry.needs_shell:
         reading.doubt(entry, NEEDS_SHELL)
@@ -36,8 +37,9 @@ def read_entry(flags: Settings, words: Words, source: str, reading: Reading) -> 
         dialect = next((each for s, each in _SOURCE_SIGNS.items() if re.search(s, code)), None)
         if "Parser(" in code:
             added = [f"{flags['local_rank'].value}=0"] if "local_rank" in flags else []
-            declared = _read_declarations(entry._replace(value=path), [*added, *words[1:]], reading)
-    configs.read_arguments(words[1:], source, reading, dialect, declared)
+            names = _read_declarations(entry._replace(value=path), [*added, *words[1:]], reading)
+            own = Own(names, has_trainer="Trainer" in code)
+    configs.read_arguments(words[1:], source, reading, dialect, own)
 
 
 def _read_declarations(script: Setting, arguments: Words, reading: Reading) -> list[str]:

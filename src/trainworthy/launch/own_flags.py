@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Collection
+from typing import NamedTuple
 
 from trainworthy.launch.reading import Reading, Setting, Settings
-from trainworthy.launch.table import Convert, count, count_from_zero, text
+from trainworthy.launch.table import Convert, count, count_from_zero, text, texts
 
 _ROWS = r".*\.(jsonl?|csv|tsv|parquet|arrow|txt|npy|bin)(\.gz)?"
 _CHECKPOINT_FOLDERS = ("ckpt_dir", "checkpoint_dir", "checkpoints_dir")
@@ -28,17 +29,35 @@ _USUAL: dict[str, tuple[str, Convert]] = {
 }
 
 
-def read_own_flags(flags: Settings, declared: Collection[str], reading: Reading) -> None:
+# In a script that has no Trainer, these need not mean what they do to one.
+_OF_A_TRAINER: dict[str, tuple[str, Convert]] = {
+    "dataset_name": ("data", texts),
+    "resume_from_checkpoint": ("resume", text),
+    "report_to": ("wandb", lambda value: "yes" if value == "wandb" else None),
+}
+
+
+class Own(NamedTuple):
+    """What a script's own code says of its flags."""
+
+    names: Collection[str] = ()
+    has_trainer: bool = True
+
+
+def read_own_flags(flags: Settings, own: Own, reading: Reading) -> None:
     """Those that are read leave `flags`."""
-    for name, (fact, convert) in _USUAL.items():
+    for name, (fact, convert) in (_USUAL if own.has_trainer else _USUAL | _OF_A_TRAINER).items():
         found = flags.get(name)
-        if not found or found.key not in declared or found.needs_shell:
+        if not found or found.key not in own.names or found.needs_shell:
             continue
         try:
             value = convert(found.value)
         except ValueError:
             continue
-        if value is None or (fact == "resume" and not _is_resumable(found, reading)):
+        if value is None or "://" in str(value):
+            continue
+        if fact == "resume" and not _is_resumable(found, reading):
+            reading.unknown.append((found.source, flags.pop(name).key))
             continue
         if name in _CHECKPOINT_FOLDERS and _is_read_only(reading.path(value)):
             continue  # it holds the model to start from
@@ -57,6 +76,6 @@ def _is_resumable(found: Setting, reading: Reading) -> bool:
     """Many scripts start afresh if the path is not there, and some take a word such as `auto`."""
     if os.path.exists(path := reading.path(found.value)):
         return True
-    if re.search(r"[./]", found.value) and "://" not in found.value:
+    if re.search(r"[./]", found.value) and not reading.may_appear(path):
         reading.missing.append((found.source, "checkpoint", path))
     return False

@@ -14,6 +14,7 @@ from trainworthy.errors import UsageError
 UNKNOWN = "\0"  # stands in a word for what only a shell could tell; no real word holds it
 COMMAND = "command"  # the source of what was typed after `--`
 NEEDS_SHELL = "its value needs a shell"
+NOT_YET = "it is not here yet, and the script may make it or look elsewhere"
 MOST_PIECES = 200
 NO_NAME = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # what no path or variable can hold
 
@@ -69,6 +70,7 @@ class Reading:
     of_slurm: dict[str, str] = field(default_factory=dict)  # variables that it would give the job
     scripts: set[str] = field(default_factory=set)  # those that have been followed
     shell_scripts: list[str] = field(default_factory=list)  # the same, as they were named
+    mentioned: list[str] = field(default_factory=list)  # by a script's earlier commands
     secrets: list[str] = field(default_factory=list)
     folder: str = ""  # where a `cd` has led
     # Shared by all forks, so that scripts which name each other come to an end.
@@ -121,6 +123,13 @@ class Reading:
         name = os.path.expanduser(name)
         return os.path.normpath(os.path.join(self.folder, name)) if self.folder else name
 
+    def may_appear(self, path: str) -> bool:
+        """Whether a path that is absent now may be there when the script comes to the job."""
+        if "unknown_folder" in self.facts and not os.path.isabs(path):
+            return True
+        parts = {*os.path.relpath(path).split(os.sep), path} - {os.curdir, os.pardir}
+        return any(parts & {word, *re.split(r"[/=]", word)[-2:]} for word in self.mentioned)
+
     def find_file(self, named: Setting, kind: str) -> str | None:
         """A file that the job needs. One that is absent is a wrong call if it was just typed."""
         if named.needs_shell:
@@ -131,6 +140,8 @@ class Reading:
             return path
         if os.path.exists(path) or "://" in str(named.value):  # reading would use a pipe up
             self.doubt(named, f"the {kind} is not a plain file here")
+        elif self.may_appear(path):
+            self.doubt(named, NOT_YET)
         elif named.source == COMMAND:
             raise UsageError(f"the command's {kind} {path}: no such file")
         else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Sequence
 
 from trainworthy.errors import UsageError
@@ -18,6 +19,21 @@ _FILLERS = ("then", "do", "!", "{", "}")
 _LOGINS = {"wandb": "WANDB_API_KEY", "hf": "HF_TOKEN", "huggingface-cli": "HF_TOKEN"}
 _CONDAS = ("conda", "mamba", "micromamba", "source", ".")
 # What tells a training command from the script's other Python commands.
+_OTHER_WORK = r"eval|test|infer|predict|generate|merge|export|convert|prep|download"
+_MAKES_NOTHING = (
+    "echo",
+    "printf",
+    "ls",
+    "du",
+    "cat",
+    "head",
+    "wc",
+    "mkdir",
+    "rm",
+    "[",
+    "[[",
+    "test",
+)
 _SIGNS = ("trainer", "ranks", "all_ranks", "model", "batch_size", "output_dir", "data", "tasks")
 
 
@@ -32,12 +48,17 @@ class Script:
         is_launch: Callable[[Sequence[str]], bool],
     ) -> None:
         self._reading, self._read_command, self._is_launch = reading, read_command, is_launch
-        self._values: dict[str, Value] = {"@": list(arguments or ()), "*": list(arguments or ())}
-        self._values |= {str(at + 1): word for at, word in enumerate(arguments or ())}
+        self._values: dict[str, Value] = _numbered(arguments or ())
         self._exports_all = False
         # For each open branch or loop: what the names that it assigned were before it.
         self._blocks: list[dict[str, Value | None]] = []
         self._launches: list[tuple[str, Reading]] = []
+        self._kinds: list[str] = []  # the keyword that opened each of the blocks
+        self._outer_arguments: list[dict[str, Value]] = []  # for each open function
+        self._groups: list[bool] = []  # for each open `{`, whether it is a function's
+        self._expects_body = False
+        self._subshells: list[str] = []  # the folder that each began in
+        self._last_folder = ""
 
     def read(self, text: str, source: str, has_lines: bool = True) -> bool:
         """Returns whether it starts any Python program."""
@@ -79,25 +100,64 @@ class Script:
         for command in Parser(text, source, self._look_up).commands():
             place = f"{source}:{command.line}" if has_lines else source
             words = self._past_keywords(command, place)
+            is_top = not (is_guarded or self._blocks or self._subshells or self._outer_arguments)
+            if words[:1] == ["exit"] and is_top and self._launches:
+                return
             if is_guarded:
-                self._blocks.append({})
+                self._open_block("if")
             for start, items in command.arrays.items():
                 earlier = self._values.get(start[:-2], []) if start.endswith("+=") else []
                 earlier = [earlier] if isinstance(earlier, str) else earlier
                 self._assign(start.rstrip("+="), [*earlier, *items], place)
             self._step(words, place)
+            self._reading.mentioned += command.files
             if is_guarded:
                 self._close_block(place)
+            self._follow_brackets(command, words)
             if words or command.end != "\n":
                 is_test = is_guarded or words[:1] in (["["], ["[["], ["test"])
                 is_guarded = command.end == "||" or (command.end == "&&" and is_test)
 
+    def _follow_brackets(self, command: Command, words: Sequence[str]) -> None:
+        """Those of a subshell, which has a folder of its own, and those after a function's name."""
+        if command.end == "(":
+            self._subshells.append(self._reading.folder)
+            if len(words) == 1:
+                self._begin_function()
+        elif command.end == ")" and self._subshells:
+            self._reading.folder = self._subshells.pop()
+
+    def _begin_function(self) -> None:
+        """Its body is read where it stands, and its arguments are unknown there."""
+        self._outer_arguments.append(self._set_arguments([UNKNOWN] * 9))
+        self._expects_body = True
+
+    def _follow_brace(self, brace: str) -> None:
+        if brace == "{":
+            self._groups.append(self._expects_body)
+            self._expects_body = False
+        elif self._groups and self._groups.pop():
+            self._set_arguments([])
+            self._values |= self._outer_arguments.pop()
+
+    def _set_arguments(self, words: Sequence[str]) -> dict[str, Value]:
+        """Returns the ones before."""
+        names = [name for name in self._values if name != "0" and not name.isidentifier()]
+        before = {name: self._values.pop(name) for name in names}
+        self._values |= _numbered(words)
+        return before
+
     def _past_keywords(self, command: Command, place: str) -> list[str]:
         words = list(command.words)
+        if words[:1] == ["function"]:
+            words = words[2:]
+            self._begin_function()
         while words and words[0] in (*_OPENERS, *_CLOSERS, *_FILLERS, "else", "elif"):
             keyword = words.pop(0)
             if keyword in _OPENERS:
-                self._blocks.append({})
+                self._open_block(keyword)
+            elif keyword in ("{", "}"):
+                self._follow_brace(keyword)
             elif keyword in _CLOSERS and self._blocks:
                 self._close_block(place)
             elif keyword in ("else", "elif") and self._blocks:
@@ -109,8 +169,13 @@ class Script:
                 return []
         return words
 
+    def _open_block(self, keyword: str) -> None:
+        self._blocks.append({})
+        self._kinds.append(keyword)
+
     def _close_block(self, place: str) -> None:
         """Whether it ran, only a shell could tell."""
+        self._kinds.pop()
         for name, before in self._blocks.pop().items():
             if self._look_up(name) != before:
                 self._assign(name, UNKNOWN, place)
@@ -126,10 +191,13 @@ class Script:
                 self._assign(name, "" if program == "unset" else UNKNOWN, place)
                 self._reading.variables.pop(name, None)
         elif program == "shift":
-            moved = (name for name in self._values if name != "0" and not name.isidentifier())
-            self._values |= dict.fromkeys(moved, UNKNOWN)
+            self._values |= dict.fromkeys(self._set_arguments([]), UNKNOWN)
+        elif program == "set" and arguments[:1] == ["--"]:
+            self._set_arguments(arguments[1:])
         elif program == "set" and arguments[:1] in (["-a"], ["+a"]):
             self._exports_all = arguments[0] == "-a"
+        elif words in (["cd", "-"], ["popd"]):
+            self._reading.folder, self._last_folder = self._last_folder, self._reading.folder
         elif program in ("cd", "pushd") and arguments:
             self._change_folder(Setting(arguments[-1], place, program))
         elif program in _CONDAS and arguments[:1] == ["activate"]:
@@ -150,10 +218,19 @@ class Script:
         elif program == "eval":
             self._evaluate(" ".join(arguments), place)
         elif self._is_launch(words):
-            fork = self._reading.fork()
-            self._read_command(words, place, fork)
-            if fork.get("starts_python"):
-                self._launches.append((place, fork))
+            self._launch(words, place)
+        elif program not in _MAKES_NOTHING:
+            self._reading.mentioned += arguments
+
+    def _launch(self, words: list[str], place: str) -> None:
+        fork, origin = self._reading.fork(), Setting(None, place)
+        if self._outer_arguments or {"if", "case"} & {*self._kinds}:
+            fork.learn("may_not_run", True, origin)
+        self._read_command(words, place, fork)
+        if fork.get("starts_python"):
+            self._launches.append((place, fork))
+            self._reading.learn("follows_python", True, origin)
+        self._reading.mentioned += words[1:]
 
     def _evaluate(self, text: str, place: str) -> None:
         try:
@@ -192,9 +269,13 @@ class Script:
             reading.export(name, value, place)
 
     def _change_folder(self, folder: Setting) -> None:
-        if folder.needs_shell or folder.value == "-":
+        self._last_folder = self._reading.folder
+        if folder.needs_shell:
+            self._reading.learn("unknown_folder", True, folder)
             self._reading.doubt(folder, f"{NEEDS_SHELL}, so paths are taken from here")
         elif not os.path.isdir(path := self._reading.path(folder.value)):
+            if self._reading.may_appear(path):
+                self._reading.learn("unknown_folder", True, folder)
             self._reading.doubt(folder, f"there is no folder {path}, so paths are taken from here")
         else:
             self._reading.folder = "" if os.path.samefile(path, os.curdir) else path
@@ -223,7 +304,14 @@ class Script:
             self._reading.doubt(file._replace(key=f"source {file.value}"), "it is not followed")
 
 
-def _likeness(reading: Reading) -> tuple[int, bool]:
+def _numbered(arguments: Sequence[str]) -> dict[str, Value]:
+    each = {str(at): word for at, word in enumerate(arguments, start=1)}
+    return {"@": list(arguments), "*": list(arguments), **each}
+
+
+def _likeness(reading: Reading) -> tuple[bool, int, bool, bool]:
     entry = str(reading.get("script") or reading.get("module") or reading.missing[-1:])
     is_named_so = any(word in entry for word in ("train", "tune", "sft"))
-    return sum(sign in reading.facts for sign in _SIGNS), is_named_so
+    may_train = is_named_so or not re.search(_OTHER_WORK, os.path.basename(entry))
+    signs = sum(sign in reading.facts for sign in _SIGNS)
+    return may_train, signs, is_named_so, "may_not_run" not in reading.facts

@@ -9,7 +9,7 @@ import ast
 import operator
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from trainworthy.errors import UsageError
@@ -52,6 +52,7 @@ class Command(NamedTuple):
     arrays: dict[str, list[str]]  # by `NAME=` or `NAME+=`
     line: int
     end: str  # the operator after it
+    files: Sequence[str] = ()  # of its redirections
 
 
 class Parser:
@@ -76,6 +77,7 @@ class Parser:
     def _command(self, line: int) -> Command:
         words: list[str] = []
         arrays: dict[str, list[str]] = {}
+        files: list[str] = []
         while not (end := self._take(_END)):
             start = self._at
             assignment = ASSIGNMENT.match(self._text, start)
@@ -85,6 +87,7 @@ class Parser:
                 words.append(UNKNOWN)
             elif redirection := self._take(_REDIRECTION):
                 target = "".join(self._word(splits=False))
+                files += [target] * (">" in redirection[1])
                 self._documents += [target] * (redirection[1] in ("<<", "<<-"))
             elif assignment and self._text.startswith("(", assignment.end()):
                 self._at = assignment.end() + 1
@@ -100,7 +103,7 @@ class Parser:
             last = re.compile(rf"^\t*{re.escape(self._documents.pop(0))}$", re.MULTILINE)
             found = last.search(self._text, self._at)
             self._at = found.end() if found else len(self._text)
-        return Command(words, arrays, line, end[0])
+        return Command(words, arrays, line, end[0], files)
 
     def _array(self, start: int) -> list[str]:
         items: list[str] = []

@@ -1,3 +1,4 @@
+import gzip
 import json
 import os
 import shutil
@@ -101,6 +102,11 @@ def resumed(path=None, output_dir=".", **launch):
 
 def cut_short(path):
     os.truncate(path, Path(path).stat().st_size - 3)
+
+
+def test_a_file_that_the_loop_has_compressed_is_not_taken_for_a_damaged_one():
+    Path("last.pt").write_bytes(gzip.compress(b"weights"))
+    assert resumed("last.pt").status != "fail"
 
 
 def test_a_loops_own_files_are_held_to_their_ends():

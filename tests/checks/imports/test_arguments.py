@@ -97,6 +97,11 @@ def test_the_rank_that_a_launcher_adds(launcher, status):
         "p = argparse.ArgumentParser(parents=[get_parser()]); p.parse_args()",
         "import sys; sys.argv = sys.argv[:3]; get_parser().parse_args()",
         "p = get_parser(); p.add_argument('rest', nargs=argparse.REMAINDER); p.parse_args()",
+        "p = get_parser(); arg = p.add_argument; arg('--other'); p.parse_args()",
+        "p = get_parser(); functools.partial(p.add_argument, '--other')(); p.parse_args()",
+        "p = get_parser(); p.add_argument('--x', required=True).required = False; p.parse_args()",
+        "if wants_flags: get_parser().parse_args()",
+        "def unused(): get_parser().parse_args()",
         "this is no Python",
     ],
 )
@@ -105,8 +110,17 @@ def test_a_parser_that_may_take_more_is_not_judged(change):
     assert job_of("python train.py --data x --other 1", script).launch.parser is None
 
 
+def test_a_parser_that_main_comes_to_is_judged():
+    ending = "def main(): get_parser().parse_args()\nif __name__ == '__main__': main()"
+    script = SCRIPT.replace("args = get_parser().parse_args()", ending)
+    assert arguments(job_of("python train.py --data x --other 1", script)).status == "fail"
+
+
 def test_values_that_need_a_shell_are_excused_and_flags_are_not():
-    for words, status in (("--lr $(cat lr) $MORE", "pass"), ("--rate $(cat lr)", "fail")):
+    for words, status in (
+        ("--lr $(cat lr) --sizes {1..2} $MORE", "pass"),
+        ("--rate $(cat lr)", "fail"),
+    ):
         Path("job.sh").write_text(f"python train.py {words}\n")
         assert arguments(job_of("bash job.sh")).status == status
 

@@ -17,7 +17,8 @@ LOOPBACK = socket.if_indextoname(1)
         ({}, "auto", "skip"),
         ({"GLOO_SOCKET_IFNAME": LOOPBACK}, "auto", "pass"),
         ({"GLOO_SOCKET_IFNAME": "absent0"}, "cpu", "fail"),
-        ({"NCCL_SOCKET_IFNAME": "absent"}, "auto", "fail"),
+        ({"NCCL_SOCKET_IFNAME": "absent"}, "cuda", "fail"),
+        ({"NCCL_SOCKET_IFNAME": "absent"}, "auto", "warn"),  # with no GPU, ranks use Gloo
         ({"NCCL_SOCKET_IFNAME": "absent"}, "cpu", "warn"),
     ],
 )

@@ -133,9 +133,12 @@ def test_a_file_system_without_locks_that_corrupts_files():
 
 
 def test_a_long_temporary_folder_fails_a_loader_and_nothing_is_left_there():
+    (script := Path("train.py")).write_text("import torch\n")
     with tempfile.TemporaryDirectory(prefix="t" * 100) as folder:
         run = check("--loader-workers", "2", env={"TMPDIR": folder})
-        unsure = run_check("--select", "machine.sockets", env={"TMPDIR": folder})
+        unsure = run_check(
+            "--select", "machine.sockets", "--script", script, env={"TMPDIR": folder}
+        )
         assert os.listdir(folder) == []
     if sys.version_info < (3, 13):  # newer ones turn to /tmp
         assert (problems(run), problems(unsure)) == ({"sockets": "fail"}, {"sockets": "warn"})

@@ -205,6 +205,12 @@ def test_a_fault_gives_one_finding(model, name):
     assert words in found[f"tokenizer.{check}"].summary
 
 
+def test_a_job_on_packed_ids_needs_no_tokenizer(model):
+    without_files(model)
+    Path("train.bin").write_bytes(b"\1\0\2\0")
+    assert examine(model, data=str(Path("train.bin").absolute())).problems == {}
+
+
 @pytest.mark.parametrize(("text", "status"), [("all lower case", "pass"), ("Not So", "warn")])
 def test_with_data_a_class_that_ignores_the_file_matters_only_if_the_rows_show_it(
     model, text, status

@@ -41,7 +41,7 @@ def judge_packed_ids(scan: Mapping[str, Any], size: int | None, holder: str) -> 
     (least, least_in), (largest, largest_in) = scan["id_ends"]
     if size is None:
         return skipped(f"the ids go up to {largest:,}; name a --model to hold them to")
-    if least < 0:
+    if least < 0 and least != -100:  # the label that is left out of the loss
         summary = f"{least_in} holds the id {least}, as when ids overflow their dtype"
         return failed(f"{summary}; that batch will crash.", fix=_WIDER)
     if largest >= size:

@@ -60,5 +60,6 @@ def judge_arguments(refusal: Refusal | None, job: Job) -> Outcome:
         summary = f"the launcher passes {unknown[0]}, which {script} does not take, {stops}."
         fix = f'parser.add_argument("{LOCAL_RANK[0]}", "{LOCAL_RANK[1]}", type=int) in the script'
     else:
-        summary += did_you_mean(unknown[0], refusal.known) or "."
+        known = [] if unknown[1:] else [each for each in refusal.known if each != "--help"]
+        summary += did_you_mean(unknown[0], known) or "."
     return failed(summary, fix=fix, unknown=list(unknown))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from trainworthy.checks.cluster.arrival import describe_taken, judge_interfaces, named_interfaces
+from trainworthy.checks.gpu.inventory import COLLECTOR
 from trainworthy.context import Context
 from trainworthy.job import Job
 from trainworthy.outcome import Outcome, failed, passed, skipped
@@ -19,7 +20,7 @@ def _without_ranks(job: Job) -> str | None:
     return None if _ranks(job) > 1 else "the launch has one rank"
 
 
-@check("machine.interface", where="tool", skip_if=_without_ranks)
+@check("machine.interface", where="tool", uses=[COLLECTOR], skip_if=_without_ranks)
 def interface(job: Job, context: Context) -> Iterator[Outcome]:
     """For a launch of several ranks, the network interfaces that it names are usable here.
 
@@ -30,7 +31,8 @@ def interface(job: Job, context: Context) -> Iterator[Outcome]:
 
     variables = context.variables
     interfaces = read_interfaces() if named_interfaces(variables) else {}
-    return judge_interfaces(variables, interfaces, _ranks(job), job.device)
+    is_on_cpu = job.device == "auto" and not context.data(COLLECTOR).get("devices")
+    return judge_interfaces(variables, interfaces, _ranks(job), "cpu" if is_on_cpu else job.device)
 
 
 @check(

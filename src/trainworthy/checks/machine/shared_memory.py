@@ -98,7 +98,7 @@ def _without_loader(job: Job) -> str | None:
     if sys.platform == "win32":
         return "Windows uses named pipes"
     if job.loader_workers is None:
-        return why_unused("torch", job)
+        return why_unused("torch", job) if job.script or job.module else "no loader is named"
     return None if job.loader_workers else "the job has no loader workers"
 
 
@@ -108,8 +108,8 @@ def sockets(job: Job, context: Context) -> Outcome:
 
     It is made below TMPDIR, and a socket's path holds only about 107 characters. With a longer one
     they print "AF_UNIX path too long" and the loader hangs. The job's interpreter opens one, since
-    newer Pythons turn to /tmp. That fails a job with loader workers, and warns if their number is
-    not known.
+    newer Pythons turn to /tmp. That fails a job with loader workers, and warns a script that may
+    have some.
     """
     folder = (machine.temporary_folder(context.variables) or Path()).absolute()
     if not job.loader_workers and len(os.fsencode(folder)) <= SHORT_FOLDER_BYTES:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -198,6 +198,8 @@ def _explain(error: TokenizerError, job: Job, context: Context, name: str) -> Ou
             return skipped(str(error))
         case "unimportable":
             return unimportable(error.library, error.__cause__ or error, job, context)
+        case "no-files" if not job.tokenizer and _is_packed(job.data):
+            return skipped("it has no tokenizer, and the job's data are ids", applies=False)
         case "no-files":
             return failed(
                 f"{error}. transformers then stops, or makes up an empty tokenizer that encodes "
@@ -220,6 +222,12 @@ def _not_cached(found: str, context: Context, name: str) -> Outcome:
         summary = f"{found}, and {variable} keeps the job from downloading them."
         return failed(summary, fix=f"{variable}=0 {download}, where there is a network")
     return warned(f"{found}, so it went unchecked.", fix=f"add --network, or run {download}")
+
+
+def _is_packed(data: Sequence[str]) -> bool:
+    from trainworthy.facts.token_files import is_token_file
+
+    return bool(data) and all(is_token_file(Path(each)) for each in data)
 
 
 def _restore(name: str) -> str:
