@@ -1,8 +1,4 @@
-"""The manual's examples, run in a folder that holds the small job they speak of.
-
-The README's commands run as written. To keep the suite short, those of other pages run with
-`--quick`, or not at all if they always load a framework, unless `--trainworthy-full` is given.
-"""
+"""The manual's examples, run in a folder that holds the small job they speak of."""
 
 import json
 import os
@@ -19,7 +15,6 @@ import trainworthy
 from support.checkpoints import save_tiny_llama, tiny_llama, tiny_tokenizer
 from support.manual import PAGES, blocks, commands
 from support.running import environment, run_check
-from trainworthy.testing.settings import is_full
 
 TEXTS = [f"Row {number} says that {number} times two is {2 * number}." for number in range(32)]
 SCRIPT = "import json, sys\nprint(json.dumps(sys.argv))\n"
@@ -82,19 +77,29 @@ def shortened(command):
     return quick.replace("run --quick", "--quick")  # without starting the command
 
 
-@pytest.mark.parametrize("page", pages_with(commands))
-def test_commands_run(page, job):
+def as_written(page):
+    return [each for each in commands(page) if not any(word in each for word in NOT_RUN)]
+
+
+def quick(page):
+    return list(filter(None, map(shortened, as_written(page))))
+
+
+@pytest.mark.parametrize("page", pages_with(quick))
+def test_commands_run_quickly(page, job):
+    run_all(quick(page), job)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", pages_with(as_written))
+def test_commands_run_as_written(page, job):
+    run_all(as_written(page), job)
+
+
+def run_all(lines, job):
     path = os.pathsep.join([str(job / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
     variables = environment({"PATH": path, "GITHUB_STEP_SUMMARY": "summary.md"})
-    written = [each for each in commands(page) if not any(word in each for word in NOT_RUN)]
-    chosen = (
-        written
-        if is_full() or page.name == "README.md"
-        else [*filter(None, map(shortened, written))]
-    )
-    if not chosen:
-        pytest.skip("its commands need the network, a GPU or --trainworthy-full")
-    for command in chosen:
+    for command in lines:
         done = subprocess.run(
             rehome(command), shell=True, env=variables, capture_output=True, text=True
         )

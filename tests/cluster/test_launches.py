@@ -76,7 +76,7 @@ def test_skew_an_unshared_folder_a_stale_model_a_slow_rank_and_a_wrong_sum(make_
     assert os.listdir("a") == ["model"]
 
 
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_a_rank_killed_midway_is_named_although_torchrun_stops_the_other(make_nodes, victim):
     variables = fault(f"""
         all_gather = dist.all_gather
@@ -138,6 +138,7 @@ def test_a_missing_rank_and_a_bad_interface(make_nodes):
     assert nodes.output(second) == ""
 
 
+@pytest.mark.slow
 def test_under_torchrun_a_rank_that_never_starts_and_a_bad_interface(make_nodes):
     nodes = make_nodes(1)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--no-python"]

@@ -55,6 +55,7 @@ def test_donating_an_argument_counts_as_writing_it():
         check(donating, jnp.negative, ROWS)
 
 
+@pytest.mark.slow
 def test_the_pallas_example_finds_its_planted_bug(capsys):
     example = Path(__file__).parents[2] / "examples/kernels/pallas_softmax.py"
     runpy.run_path(str(example), run_name="__main__")

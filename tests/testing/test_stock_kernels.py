@@ -25,7 +25,7 @@ def rejections(framework, name, dtype, grad):
         ("torch", "plain layer norm", "float16", True),
         ("torch", "RMS norm", "bfloat16", True),
         ("torch", "cross entropy", "float16", True),
-        ("torch", "attention", "bfloat16", True),
+        pytest.param("torch", "attention", "bfloat16", True, marks=pytest.mark.slow),
         ("torch", "cumsum", "float32", False),
         ("torch", "embedding", "float32", True),
         ("jax", "matmul", "bfloat16", False),
@@ -38,7 +38,7 @@ def test_a_stock_operation_passes(framework, name, dtype, grad):
 @pytest.mark.parametrize(
     ("name", "dtype", "words"),
     [
-        ("embedding", "bfloat16", "the gradient of argument 1"),
+        pytest.param("embedding", "bfloat16", "the gradient of argument 1", marks=pytest.mark.slow),
         ("layer norm", "bfloat16", "the gradient of argument"),
         ("mean cross entropy", "float16", "the output"),
     ],
