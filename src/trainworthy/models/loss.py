@@ -92,15 +92,17 @@ class _FusedLoss(torch.autograd.Function):
         total = hidden.new_zeros((), dtype=torch.float32)
         for rows in _chunks(len(hidden), 4):  # few, as each one passes over the whole weight
             logits = functional.linear(hidden[rows], weight, bias)
-            total += _summed_loss(logits, targets[rows], cap)
-            d_logits = _gradient(logits, targets[rows], cap, 1.0, out=logits)
+            for few in _chunks(len(logits), 4):  # so that the fp32 copies are small
+                total += _summed_loss(logits[few], targets[rows][few], cap)
+                _gradient(logits[few], targets[rows][few], cap, 1.0, out=logits[few])
+            # `logits` now holds their gradient.
             if d_hidden is not None:
-                d_hidden[rows] = d_logits @ weight
+                d_hidden[rows] = logits @ weight
             if d_weight is not None:
-                d_weight.addmm_(d_logits.T, hidden[rows])
+                d_weight.addmm_(logits.T, hidden[rows])
             if d_bias is not None:
-                d_bias += d_logits.sum(0)
-            del logits, d_logits
+                d_bias += logits.sum(0)
+            del logits
         # Divided by the count only in `backward`, after loss scaling, or fp16 would underflow.
         count = (targets != IGNORED).sum()
         ctx.save_for_backward(count, d_hidden, d_weight, d_bias)
