@@ -75,7 +75,9 @@ def write_sparse_70b(folder: Path) -> Path:
         with open(folder / shard, "wb") as file:
             file.write(header)
             file.truncate(len(header) + size)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
+    (folder / "model.safetensors.index.json").write_text(
+        json.dumps({"metadata": {}, "weight_map": index})
+    )
     config = {
         "model_type": "llama",
         "architectures": ["LlamaForCausalLM"],
