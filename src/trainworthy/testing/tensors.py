@@ -30,12 +30,13 @@ def topk_ids(case: MoeCase, *, device: Device = None, seed: int | None = None) -
         raise UsageError(f"{case} is impossible: top_k must be from 1 to experts * ranks")
     draw = _generator(seed)
     # Only the rows that arrive are drawn. A score matrix for all senders would take 500 MiB.
-    counts = _local_counts(tokens * ranks, top_k, experts, experts * ranks, draw)
-    ids = counts.new_full((len(counts) * top_k,), -1)
-    for count in counts.bincount().nonzero().flatten().tolist():
-        rows = (counts == count).nonzero().flatten()
-        slots = rows * top_k + _distinct(len(rows), count, top_k, draw)
-        ids.scatter_(0, slots.flatten(), _distinct(len(rows), count, experts, draw).flatten())
+    sizes = _group_sizes(tokens * ranks, top_k, experts, experts * ranks, draw)
+    starts = torch.randperm(sum(sizes), generator=draw, device="cpu") * top_k
+    ids = starts.new_full((len(starts) * top_k,), -1)
+    for count, group in enumerate(starts.split(sizes), start=1):
+        if rows := len(group):
+            slots = group + _distinct(rows, count, top_k, draw)
+            ids.scatter_(0, slots.flatten(), _distinct(rows, count, experts, draw).flatten())
     return _placed(ids.view(-1, top_k), device)
 
 
@@ -77,19 +78,17 @@ def edge_inputs(
     return [(_placed(tensor.to(dtype), device), is_special) for tensor, is_special in inputs]
 
 
-def _local_counts(
+def _group_sizes(
     senders: int, top_k: int, local: int, total: int, draw: torch.Generator
-) -> torch.Tensor:
-    """For each row that arrives, how many of its ids are local: hypergeometric, without 0."""
-    ways = [comb(local, n) * comb(total - local, top_k - n) for n in range(1, top_k + 1)]
-    numbers = [senders, sum(ways) / comb(total, top_k), *(each / sum(ways) for each in ways)]
-    trials, chance, weights = torch.tensor(numbers, dtype=torch.float64, device="cpu").split(
-        [1, 1, top_k]
-    )
-    rows = int(torch.binomial(trials, chance, generator=draw))
-    if rows == 0:
-        return torch.zeros(0, dtype=torch.int64, device="cpu")
-    return torch.multinomial(weights, rows, replacement=True, generator=draw) + 1
+) -> list[int]:
+    """How many senders pick 1, 2, ... `top_k` local experts: one binomial after another."""
+    sizes, ways_left = [], comb(total, top_k)
+    for count in range(1, top_k + 1):
+        ways = comb(local, count) * comb(total - local, top_k - count)
+        odds = torch.tensor([senders, ways and ways / ways_left], dtype=torch.float64, device="cpu")
+        sizes.append(int(torch.binomial(odds[0], odds[1], generator=draw)))
+        senders, ways_left = senders - sizes[-1], ways_left - ways
+    return sizes
 
 
 def _distinct(rows: int, count: int, below: int, draw: torch.Generator) -> torch.Tensor:
