@@ -1,3 +1,5 @@
+import gc
+import mmap
 from types import SimpleNamespace
 
 import pytest
@@ -52,10 +54,13 @@ def test_retries_are_the_windows_own_and_missing_counters_are_none():
 
 
 def test_a_cpu_has_resident_memory_and_no_peak(clock, recwarn):
+    gc.collect()
     monitor = Monitor(flops_per_token=1e6, log_every=1, clock=clock)
     (before,) = train(monitor, clock, 1, tokens=1)
-    held = b"x" * 2**27
-    (after,) = train(monitor, clock, 1, tokens=len(held))
+    # Fresh pages: malloc would hand out what earlier tests freed, which is resident already.
+    with mmap.mmap(-1, 2**27) as held:
+        held[:: mmap.PAGESIZE] = b"x" * (len(held) // mmap.PAGESIZE)
+        (after,) = train(monitor, clock, 1, tokens=1)
     assert after["memory_active_bytes"] - before["memory_active_bytes"] > 100 * 2**20
     assert 0 < after["memory_active_share"] < 1
     assert [after[name] for name in ("mfu", "memory_retries", "memory_ooms")] == [None] * 3
