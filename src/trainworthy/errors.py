@@ -1,4 +1,4 @@
-"""The exceptions that reach a caller."""
+"""The exceptions that reach a caller, and how any other is told apart and put in words."""
 
 from __future__ import annotations
 
@@ -7,6 +7,11 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from trainworthy.report import Report
+
+_OUT_OF_MEMORY = (  # in the words of torch's back ends, of C++ and of XLA
+    *("out of memory", "allocate memory", "not enough memory", "size calculation overflowed"),
+    *("bad_alloc", "alloc_failed", "resource_exhausted"),
+)
 
 
 class UsageError(ValueError):
@@ -43,6 +48,10 @@ def describe_error(error: BaseException, limit: int = 300) -> str:
         # Whole words only: half of a secret would no longer be recognised as one.
         message = message[:limit].rpartition(" ")[0] + " ..."
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or any(w in str(error).lower() for w in _OUT_OF_MEMORY)
 
 
 def signal_name(number: int) -> str:

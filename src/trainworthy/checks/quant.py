@@ -9,6 +9,7 @@ from trainworthy.errors import describe_error
 from trainworthy.job import Job
 from trainworthy.outcome import Outcome, failed, passed, skipped
 from trainworthy.registry import FRAMEWORKS, check
+from trainworthy.selection import is_named
 
 INT4_ERROR_BAND = (0.07, 0.09)  # relative L2 on normal weights; healthy: 0.081, rotated or not
 FP8_ERROR_LIMIT = 4e-3  # healthy: 1.7e-3, the rounding of the bf16 result
@@ -24,7 +25,7 @@ _quant_check = partial(
     uses=_DEVICE_CHECKS,
     optional=True,
     slow=True,
-    wanted_if=lambda job: "quant" in (*job.select, *job.require),
+    wanted_if=lambda job: is_named("quant", job),
 )
 
 

@@ -10,6 +10,7 @@ from trainworthy.errors import UsageError
 from trainworthy.job import Job
 from trainworthy.outcome import Outcome, skipped
 from trainworthy.registry import FRAMEWORKS, Check
+from trainworthy.selection import is_ignored, is_named
 
 MANIFEST_CHECK = "packages.manifest"  # feeds the report's facts, so `--select` does not drop it
 # No report of several ranks can be made without these two, so no selection drops them.
@@ -109,7 +110,7 @@ class _Planner:
         return [
             check
             for check in inputs
-            if not self._is_ignored(check)
+            if not is_ignored(check.id, self.job)
             and (check.id in step.gates or not check.slow)
             and not (self.job.quick and self._loads_framework(check))
             # A process of its own imports the framework anyway: doing so twice would be waste.
@@ -129,11 +130,11 @@ class _Planner:
         job = self.job
         if self._is_indispensable(check):
             return None
-        if self._is_ignored(check):
+        if is_ignored(check.id, job):
             return "--ignore leaves it out"
         if job.quick and self._loads_framework(check):
             return _NOT_QUICK
-        is_wanted = check.id in (*job.select, *job.require) or (
+        is_wanted = is_named(check.id, job) or (
             check.wanted_if is not None and check.wanted_if(job)
         )
         if check.slow and not (job.full or is_wanted):
@@ -142,12 +143,6 @@ class _Planner:
 
     def _is_indispensable(self, check: Check) -> bool:
         return check.is_collector or (self.job.cluster and check.id in (RENDEZVOUS, COMPLETION))
-
-    def _is_ignored(self, check: Check) -> bool:
-        """An id is more specific than a group, so naming it beats ignoring its group."""
-        job = self.job
-        is_named = check.id in (*job.select, *job.require)
-        return check.id in job.ignore or (check.group in job.ignore and not is_named)
 
     def _loads_framework(self, check: Check, seen: tuple[str, ...] = ()) -> bool:
         if check.framework or check.where == "fresh":

@@ -5,12 +5,10 @@ from __future__ import annotations
 import ast
 import os
 import re
-import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainworthy.facts.source import LARGEST_SOURCE_BYTES, MAIN_TESTS, last_name
+from trainworthy.facts.source import MAIN_TESTS, last_name, parse_file
 
 _PARSERS = ("ArgumentParser", "HfArgumentParser", "TrlParser")
 _LIBRARIES = ("transformers", "trl", "peft")  # whose dataclasses may be imported to be read
@@ -55,14 +53,9 @@ def read_declarations(path: str) -> Declarations | None:
 
 class _Module:
     def __init__(self, path: str) -> None:
-        if not os.path.isfile(path) or os.path.getsize(path) > LARGEST_SOURCE_BYTES:
-            raise _UnknownError
         self.folder = os.path.dirname(os.path.realpath(path))
-        code = Path(path).read_bytes()
-        self.text = code.decode(errors="replace")
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            self.nodes = list(ast.walk(ast.parse(code)))
+        self.text, tree = parse_file(path)
+        self.nodes = list(ast.walk(tree))
         self.parents = {child: node for node in self.nodes for child in ast.iter_child_nodes(node)}
 
     def calls(self, name: str) -> list[ast.Call]:

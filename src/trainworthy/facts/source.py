@@ -87,13 +87,11 @@ def read_source(path: str, package: str = "", is_entry: bool = False) -> Source:
     """`package` is what the file's relative imports start from."""
     name = shown(path)
     try:
-        if not os.path.isfile(path):
-            raise ValueError(
-                "it is a folder" if os.path.isdir(path) else "it is not a regular file"
-            )
-        if path.lower().endswith(".ipynb"):
+        if path.lower().endswith(".ipynb") and os.path.isfile(path):
             return _read_notebook(path)
-        return _read_module(path, package, is_entry)
+        _, tree = parse_file(path, is_entry)
+        steps = _Reader(path, package, is_entry).read(tree, name)
+        return Source(list(steps), units=[(name, tree)])
     except SyntaxError as error:
         flaw = _syntax_flaw(name, name, error)
     except (RecursionError, MemoryError):  # the second is how Python's parser says so
@@ -110,18 +108,20 @@ def shown(path: str) -> str:
     return path.removeprefix(os.path.join(os.getcwd(), ""))
 
 
-def _read_module(path: str, package: str, is_entry: bool) -> Source:
+def parse_file(path: str, is_entry: bool = False) -> tuple[str, ast.Module]:
+    """Its text and its tree. A `ValueError` says why it is no Python that can be read."""
+    if not os.path.isfile(path):
+        raise ValueError("it is a folder" if os.path.isdir(path) else "it is not a regular file")
     _refuse_large("it", os.path.getsize(path), LARGEST_SOURCE_BYTES)
     raw = Path(path).read_bytes()
-    if words := impostor(raw.decode(errors="replace")):
+    text = raw.decode(errors="replace")
+    if words := impostor(text):
         raise ValueError(f"it is {words}")
     if b"\0" in raw:
         raise ValueError("it is UTF-16 or holds NUL bytes, and Python reads neither")
     if is_entry:
         _refuse_undecodable(raw)
-    tree = _parse(raw, compiles=is_entry)
-    steps = _Reader(path, package, is_entry).read(tree, shown(path))
-    return Source(list(steps), units=[(shown(path), tree)])
+    return text, _parse(raw, compiles=is_entry)
 
 
 def _refuse_large(what: str, size_bytes: int, limit_bytes: int) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from trainworthy.errors import UsageError
 from trainworthy.launch import documents, programs, slurm
+from trainworthy.launch.nesting import Block, Nesting
 from trainworthy.launch.reading import NEEDS_SHELL, UNKNOWN, Reading, Setting
 from trainworthy.launch.shell import ASSIGNMENT, DECLARERS, Command, Parser, Value
 
@@ -50,14 +51,8 @@ class Script:
         self._reading, self._read_command, self._is_launch = reading, read_command, is_launch
         self._values: dict[str, Value] = _numbered(arguments or ())
         self._exports_all = False
-        # For each open branch or loop: what the names that it assigned were before it.
-        self._blocks: list[dict[str, Value | None]] = []
+        self._open = Nesting()
         self._launches: list[tuple[str, Reading]] = []
-        self._kinds: list[str] = []  # the keyword that opened each of the blocks
-        self._outer_arguments: list[dict[str, Value]] = []  # for each open function
-        self._groups: list[bool] = []  # for each open `{`, whether it is a function's
-        self._expects_body = False
-        self._subshells: list[str] = []  # the folder that each began in
         self._last_folder = ""
 
     def read(self, text: str, source: str, has_lines: bool = True) -> bool:
@@ -100,11 +95,10 @@ class Script:
         for command in Parser(text, source, self._look_up).commands():
             place = f"{source}:{command.line}" if has_lines else source
             words = self._past_keywords(command, place)
-            is_top = not (is_guarded or self._blocks or self._subshells or self._outer_arguments)
-            if words[:1] == ["exit"] and is_top and self._launches:
+            if words[:1] == ["exit"] and self._open.is_top and not is_guarded and self._launches:
                 return
             if is_guarded:
-                self._open_block("if")
+                self._open.blocks.append(Block("if", {}))
             for start, items in command.arrays.items():
                 earlier = self._values.get(start[:-2], []) if start.endswith("+=") else []
                 earlier = [earlier] if isinstance(earlier, str) else earlier
@@ -121,24 +115,15 @@ class Script:
     def _follow_brackets(self, command: Command, words: Sequence[str]) -> None:
         """Those of a subshell, which has a folder of its own, and those after a function's name."""
         if command.end == "(":
-            self._subshells.append(self._reading.folder)
+            self._open.subshells.append(self._reading.folder)
             if len(words) == 1:
                 self._begin_function()
-        elif command.end == ")" and self._subshells:
-            self._reading.folder = self._subshells.pop()
+        elif command.end == ")" and self._open.subshells:
+            self._reading.folder = self._open.subshells.pop()
 
     def _begin_function(self) -> None:
         """Its body is read where it stands, and its arguments are unknown there."""
-        self._outer_arguments.append(self._set_arguments([UNKNOWN] * 9))
-        self._expects_body = True
-
-    def _follow_brace(self, brace: str) -> None:
-        if brace == "{":
-            self._groups.append(self._expects_body)
-            self._expects_body = False
-        elif self._groups and self._groups.pop():
-            self._set_arguments([])
-            self._values |= self._outer_arguments.pop()
+        self._open.begin_function(self._set_arguments([UNKNOWN] * 9))
 
     def _set_arguments(self, words: Sequence[str]) -> dict[str, Value]:
         """Returns the ones before."""
@@ -155,13 +140,16 @@ class Script:
         while words and words[0] in (*_OPENERS, *_CLOSERS, *_FILLERS, "else", "elif"):
             keyword = words.pop(0)
             if keyword in _OPENERS:
-                self._open_block(keyword)
-            elif keyword in ("{", "}"):
-                self._follow_brace(keyword)
-            elif keyword in _CLOSERS and self._blocks:
+                self._open.blocks.append(Block(keyword, {}))
+            elif keyword == "{":
+                self._open.open_brace()
+            elif keyword == "}" and (outer := self._open.close_brace()) is not None:
+                self._set_arguments([])
+                self._values |= outer
+            elif keyword in _CLOSERS and self._open.blocks:
                 self._close_block(place)
-            elif keyword in ("else", "elif") and self._blocks:
-                for name, value in self._blocks[-1].items():
+            elif keyword in ("else", "elif") and self._open.blocks:
+                for name, value in self._open.blocks[-1].before.items():
                     self._assign(name, UNKNOWN if value is None else value, place)
             if keyword in ("for", "select", "case"):
                 if words and keyword != "case":
@@ -169,14 +157,9 @@ class Script:
                 return []
         return words
 
-    def _open_block(self, keyword: str) -> None:
-        self._blocks.append({})
-        self._kinds.append(keyword)
-
     def _close_block(self, place: str) -> None:
         """Whether it ran, only a shell could tell."""
-        self._kinds.pop()
-        for name, before in self._blocks.pop().items():
+        for name, before in self._open.blocks.pop().before.items():
             if self._look_up(name) != before:
                 self._assign(name, UNKNOWN, place)
 
@@ -224,7 +207,7 @@ class Script:
 
     def _launch(self, words: list[str], place: str) -> None:
         fork, origin = self._reading.fork(), Setting(None, place)
-        if self._outer_arguments or {"if", "case"} & {*self._kinds}:
+        if self._open.may_be_passed_over:
             fork.learn("may_not_run", True, origin)
         self._read_command(words, place, fork)
         if fork.get("starts_python"):
@@ -259,8 +242,8 @@ class Script:
 
     def _assign(self, name: str, value: Value, place: str, exports: bool = False) -> None:
         reading = self._reading
-        if self._blocks:
-            self._blocks[-1].setdefault(name, self._look_up(name))
+        if self._open.blocks:
+            self._open.blocks[-1].before.setdefault(name, self._look_up(name))
         reading.keep_secret(name, value)
         self._values[name] = value
         is_exported = name in os.environ or name in reading.variables

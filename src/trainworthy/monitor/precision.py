@@ -53,8 +53,8 @@ def find_compute_type(model: Any, watch: PrecisionWatch | None, device_name: str
 
 def with_tf32(kind: str | None) -> str | None:
     """`tf32` in place of `fp32`, if the job has allowed torch to use it."""
-    if kind != "fp32" or not (torch := sys.modules.get("torch")):
+    if kind != "fp32" or not sys.modules.get("torch"):
         return kind
-    matmul = torch.backends.cuda.matmul
-    is_new = hasattr(matmul, "fp32_precision")  # then the old flag may refuse to be read
-    return "tf32" if (matmul.fp32_precision == "tf32" if is_new else matmul.allow_tf32) else kind
+    from trainworthy.facts.matmul_settings import allows_tf32
+
+    return "tf32" if allows_tf32() else kind

@@ -1,12 +1,13 @@
 """The rates that a device really reaches, each measured in a fraction of a second."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import nullcontext
 from statistics import median
 
 import torch
 
+from trainworthy.facts.matmul_settings import allowing_tf32
 from trainworthy.units import GIB, MIB
 
 _DTYPES = {
@@ -33,7 +34,7 @@ def matmul_rate(device: str, dtype: str, seconds: float = 0.3, size: int | None 
     Without `size`, it doubles until a call is long enough. `fp32` follows torch's TF32 setting.
     """
     n = size or 128
-    with _allowing_tf32(dtype == "tf32"):
+    with allowing_tf32() if dtype == "tf32" else nullcontext():
         while True:
             # Zeros would draw less power, and so run at a higher clock than training does.
             a, b, out = torch.randn(3, n, n, device=device, dtype=_DTYPES[dtype])
@@ -77,19 +78,3 @@ def _time(call: Callable[[], object], device: str) -> float:
     call()
     synchronize(device)
     return time.perf_counter() - started
-
-
-@contextmanager
-def _allowing_tf32(is_wanted: bool) -> Iterator[None]:
-    if not is_wanted:
-        yield
-        return
-    matmul = torch.backends.cuda.matmul
-    is_recent = hasattr(matmul, "fp32_precision")  # mixing the two settings raises
-    name, value = ("fp32_precision", "tf32") if is_recent else ("allow_tf32", True)
-    before = getattr(matmul, name)
-    setattr(matmul, name, value)
-    try:
-        yield
-    finally:
-        setattr(matmul, name, before)

@@ -12,10 +12,6 @@ import torch
 from trainworthy.facts import cgroups, machine
 from trainworthy.facts.resident import largest_resident_bytes
 
-_OUT_OF_MEMORY = (
-    r"(?i)out of memory|(can't|cannot) allocate memory|not enough memory|bad_alloc|ALLOC_FAILED"
-    r"|size calculation overflowed"
-)
 _SELF = Path("/proc/self")
 
 
@@ -41,10 +37,6 @@ def release(device: str) -> None:
     if device != "cpu":
         with suppress(RuntimeError):  # after a device-side assert, every call to CUDA raises
             getattr(torch, device.partition(":")[0]).empty_cache()
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or bool(re.search(_OUT_OF_MEMORY, str(error)))
 
 
 @contextmanager

@@ -18,10 +18,9 @@ import torch
 import transformers
 
 from trainworthy.context import Progress
-from trainworthy.errors import describe_error
+from trainworthy.errors import describe_error, is_out_of_memory
 from trainworthy.job import Job
 from trainworthy.probes import model_measures as measures
-from trainworthy.probes.device_memory import is_out_of_memory
 from trainworthy.probes.model_loading import Loaded, Source, load_model
 from trainworthy.probes.model_measures import Reading
 from trainworthy.probes.model_runs import NotApplicableError, Runner, exact_fp32

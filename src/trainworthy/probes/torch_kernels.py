@@ -3,8 +3,8 @@
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
 from importlib import import_module
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch.nn import functional
 from trainworthy.errors import describe_error
 from trainworthy.facts.ecosystem import FLASH_MODULES
 from trainworthy.facts.frameworks import describe_cpu
+from trainworthy.facts.matmul_settings import allows_tf32, summing_in_fp32
 from trainworthy.probes.arithmetic import PRODUCTION, SMALL, DeclinedError
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -42,17 +43,9 @@ def describe_build() -> dict[str, Any]:
         "cudnn": cudnn and ".".join(map(str, cudnn)),
         "nccl": torch.distributed.is_available() and torch.distributed.is_nccl_available(),
         "architectures": architectures.split(),
-        "tf32": _allows_tf32(),
+        "tf32": allows_tf32(),
         "threads": torch.get_num_threads(),
     }
-
-
-def _allows_tf32() -> bool:
-    matmul = torch.backends.cuda.matmul
-    try:  # once this newer setting has been used, reading the older one raises
-        return bool(matmul.fp32_precision == "tf32")
-    except (AttributeError, AssertionError):  # torch 2.0 raises the second for an unknown name
-        return bool(matmul.allow_tf32)
 
 
 def find_accelerators() -> dict[str, Any]:
@@ -102,7 +95,7 @@ class Kernels:
             return {**facts, "bf16": getattr(card, "has_bfloat16_conversions", True)}
         if torch.version.hip:
             return {**facts, "architecture": card.gcnArchName}
-        tf32 = card.major >= 8 and _allows_tf32()
+        tf32 = card.major >= 8 and allows_tf32()
         return {**facts, "capability": f"{card.major}.{card.minor}", "tf32": tf32}
 
     def launch(self) -> float:
@@ -139,15 +132,8 @@ class Kernels:
         a, b = self._put(dtype, a, b)
         return _fetch(a @ b)
 
-    @contextmanager
-    def exact_sums(self, dtype: str) -> Iterator[None]:
-        settings, name = torch.backends.cuda.matmul, f"allow_{dtype}_reduced_precision_reduction"
-        before = getattr(settings, name)
-        setattr(settings, name, False)
-        try:
-            yield
-        finally:
-            setattr(settings, name, before)
+    def exact_sums(self, dtype: str) -> AbstractContextManager[object]:
+        return summing_in_fp32(dtype)
 
     def timed_matmul(self, dtype: str, a: Tensor, b: Tensor) -> Callable[[], object]:
         a, b = self._put(dtype, a, b)

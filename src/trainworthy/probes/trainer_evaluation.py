@@ -14,8 +14,8 @@ from typing import Any
 import torch
 import transformers
 
+from trainworthy.errors import is_out_of_memory
 from trainworthy.facts.trainer import is_stock
-from trainworthy.probes.device_memory import is_out_of_memory
 from trainworthy.probes.no_trace import no_trace
 from trainworthy.probes.trainer_guards import (
     WouldWrite,

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from trainworthy.errors import describe_error
+from trainworthy.errors import describe_error, is_out_of_memory
 from trainworthy.testing.arguments import Argument, Inputs, draw_inputs, draw_upstream
 from trainworthy.testing.backends.base import Backend, Call, Function
 from trainworthy.testing.cases import UPSTREAM, Case
@@ -145,7 +145,7 @@ class Bench:
                 yield
         except Exception as error:
             is_large = case.has(["far"]) or max(case.sizes.values(), default=0) > 4096
-            if is_large and _is_out_of_memory(error):
+            if is_large and is_out_of_memory(error):
                 raise Skip from error
             summary = f"{_culprit(in_gradient)} raised {describe_error(error)}"
             raise _Failure(Finding(case, "raises", summary, in_gradient, error=error)) from None
@@ -203,8 +203,3 @@ def _difference_in_shape(got: Labelled, want: Labelled) -> str | None:
 
 def _culprit(in_gradient: bool) -> str:
     return "the backward pass" if in_gradient else "the kernel"
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    words = ("out of memory", "allocate memory", "resource_exhausted")
-    return isinstance(error, MemoryError) or any(word in str(error).lower() for word in words)

@@ -18,8 +18,9 @@ from trainworthy import Job, Result
 from trainworthy.checks.speed.trial import blame, judge_cost, trial, with_stand_in
 from trainworthy.checks.speed.trial_result import Setting, judge_trial
 from trainworthy.context import Context
+from trainworthy.errors import is_out_of_memory
 from trainworthy.job import Launch
-from trainworthy.probes.device_memory import is_out_of_memory, ram_limit
+from trainworthy.probes.device_memory import ram_limit
 from trainworthy.probes.trial import Measurement, Outline, Source, outline
 from trainworthy.units import GIB, MIB
 

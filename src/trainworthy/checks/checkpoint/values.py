@@ -16,6 +16,7 @@ from trainworthy.facts.weight_files import LocalFiles, read_header
 from trainworthy.job import Job
 from trainworthy.outcome import Outcome, failed, passed, skipped, warned
 from trainworthy.registry import check
+from trainworthy.selection import is_named
 from trainworthy.units import GIB, KIB, MIB, format_size, listing, plural
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ def values(job: Job, context: Context) -> Iterator[Outcome]:
     compared with the SHA-256 that the Hub cache has on record. Only the hash can find other changed
     bits. Integer tensors and pickles are hashed but not scanned.
     """
-    is_thorough = job.full or "checkpoint.values" in (*job.select, *job.require)
+    is_thorough = job.full or is_named("checkpoint.values", job)
 
     def visit(name: str) -> Outcome:
         facts = context.data("checkpoint.files", name)

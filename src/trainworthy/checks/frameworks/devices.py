@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 from trainworthy.checks.frameworks.roles import (
     is_bystander,
-    is_selected,
     probes_of,
     shares_job_with,
 )
@@ -23,6 +22,7 @@ from trainworthy.facts.ecosystem import names_its_code
 from trainworthy.facts.frameworks import frameworks_used, is_built_for_gpus
 from trainworthy.job import Job
 from trainworthy.outcome import Outcome, blocked, skipped, warned
+from trainworthy.selection import is_selected
 
 if TYPE_CHECKING:
     from trainworthy.facts.gpu_calls import GpuCall

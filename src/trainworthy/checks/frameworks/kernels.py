@@ -6,11 +6,12 @@ dtype that ends the process costs that dtype alone, and fails only the job that 
 
 from collections.abc import Callable, Iterator
 
-from trainworthy.checks.frameworks.roles import is_bystander, is_selected, probes_of
+from trainworthy.checks.frameworks.roles import is_bystander, probes_of
 from trainworthy.context import Context
 from trainworthy.job import Job
 from trainworthy.outcome import Outcome, blocked, failed, passed, skipped
 from trainworthy.report import Result, cause_of_block
+from trainworthy.selection import is_selected
 
 DTYPES = ("fp32", "bf16", "fp16")
 

@@ -6,6 +6,7 @@ from typing import Any
 from trainworthy.facts.frameworks import frameworks_used
 from trainworthy.facts.interpreter import has_code
 from trainworthy.job import Job
+from trainworthy.selection import is_selected
 
 
 def shares_job_with(other: str, job: Job) -> bool:
@@ -17,13 +18,6 @@ def shares_job_with(other: str, job: Job) -> bool:
 def is_bystander(name: str, job: Job) -> bool:
     """JAX is merely installed beside torch. A job that imports it hardly does so for a loader."""
     return name == "jax" and not frameworks_used(job) and shares_job_with("torch", job)
-
-
-def is_selected(check_id: str, job: Job) -> bool:
-    group, named = check_id.partition(".")[0], (*job.select, *job.require)
-    if check_id in job.ignore:
-        return False
-    return check_id in named or (group not in job.ignore and (group in named or not job.select))
 
 
 def probes_of(name: str) -> Any:

@@ -11,7 +11,6 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from trainworthy.checks.crowding import at_most
-from trainworthy.checks.frameworks.roles import is_selected
 from trainworthy.context import Context
 from trainworthy.facts.ecosystem import (
     FLASH_MODULES,
@@ -25,6 +24,7 @@ from trainworthy.job import Job
 from trainworthy.outcome import Outcome, blocked, failed, passed, skipped, warned
 from trainworthy.registry import FRAMEWORKS, builtin_checks, check
 from trainworthy.report import cause_of_block
+from trainworthy.selection import is_ignored, is_selected
 from trainworthy.units import listing, plural
 
 if TYPE_CHECKING:
@@ -240,7 +240,7 @@ def _will_run(check_id: str, job: Job) -> bool:
         return False
     if is_selected(check_id, job):
         return True
-    if {check_id, framework} & {*job.ignore} or not check_id.endswith(".import"):
+    if is_ignored(check_id, job) or not check_id.endswith(".import"):
         return False
     named = (c for c in builtin_checks().values() if c.is_named_by((*job.select, *job.require)))
     return any(each.lane == framework and not each.slow for each in named)  # as a prerequisite

@@ -17,6 +17,7 @@ from trainworthy.facts.weight_files import LocalFiles
 from trainworthy.job import Job
 from trainworthy.outcome import Outcome, failed, passed, skipped
 from trainworthy.registry import check
+from trainworthy.selection import is_named
 from trainworthy.units import GIB, MIB, format_size
 
 if TYPE_CHECKING:
@@ -170,7 +171,7 @@ def _left_out(files: Mapping[str, Any], data: Mapping[str, Any], job: Job) -> di
 
 
 def _is_asked(probe: str, job: Job) -> bool:
-    return job.full or f"model.{probe}" in (*job.select, *job.require)
+    return job.full or is_named(f"model.{probe}", job)
 
 
 def _lack_of_room(files: Mapping[str, Any], device: str, dtype: str) -> str | None:

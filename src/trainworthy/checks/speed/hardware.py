@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from trainworthy.checks.speed.words import byte_rate, flop_rate
 from trainworthy.context import Context
+from trainworthy.errors import is_out_of_memory
 from trainworthy.facts.frameworks import why_unused
 from trainworthy.job import Job
 from trainworthy.outcome import Outcome, blocked, passed, skipped, warned
@@ -122,7 +123,6 @@ def _on_each_device(
     measure: Callable[[str, Mapping[str, Any]], dict[str, float]],
     judge: Callable[[Reading, Sequence[Reading]], Outcome],
 ) -> Iterator[Outcome]:
-    from trainworthy.probes.device_memory import is_out_of_memory
 
     results, readings = context.results("torch.device"), []
     if not results:

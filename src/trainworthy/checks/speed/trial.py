@@ -14,10 +14,11 @@ from trainworthy.checks.imports.libraries import broken_library
 from trainworthy.checks.speed.hardware import measuring_check, unusable
 from trainworthy.checks.speed.words import duration
 from trainworthy.context import Context
-from trainworthy.errors import describe_error
+from trainworthy.errors import describe_error, is_out_of_memory
 from trainworthy.facts.frameworks import why_no_step
 from trainworthy.job import Job
 from trainworthy.outcome import Outcome, failed, skipped, warned
+from trainworthy.selection import is_named
 from trainworthy.units import GIB, format_size
 
 if TYPE_CHECKING:
@@ -70,7 +71,7 @@ def trial(job: Job, context: Context) -> Iterator[Outcome]:
 
 
 def is_asked_for(job: Job) -> bool:
-    return "speed.trial" in (*job.select, *job.require)
+    return is_named("speed.trial", job)
 
 
 def with_stand_in(job: Job, device: str, free_bytes: int | None) -> Job:
@@ -95,7 +96,7 @@ def _try(
         positions_of,
         with_adapter,
     )
-    from trainworthy.probes.device_memory import free_bytes, is_out_of_memory, ram_limit
+    from trainworthy.probes.device_memory import free_bytes, ram_limit
     from trainworthy.probes.optimizers import UnavailableError
     from trainworthy.probes.training_step import NoLoraTargetError, NotALanguageModelError
 

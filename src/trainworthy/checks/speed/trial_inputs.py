@@ -14,6 +14,7 @@ from trainworthy.facts import checkpoints, hub
 from trainworthy.facts.weight_files import LocalFiles
 from trainworthy.job import Job
 from trainworthy.outcome import Outcome, blocked, failed
+from trainworthy.selection import is_selected
 from trainworthy.units import listing, plural
 
 if TYPE_CHECKING:
@@ -85,11 +86,7 @@ def _config_folder(facts: Mapping[str, Any], context: Context, cleanup: ExitStac
 
 def as_ours(problem: Outcome, owner: str, job: Job) -> Outcome:
     """Another check's finding: the trial's own, unless that check is there to report it."""
-    names = {owner, owner.partition(".")[0]}
-    is_selected = not job.select or names & {*job.select, *job.require}
-    if is_selected and not names & set(job.ignore):
-        return blocked(owner)
-    return replace(problem, data={})
+    return blocked(owner) if is_selected(owner, job) else replace(problem, data={})
 
 
 def positions_of(source: Source) -> int | None:

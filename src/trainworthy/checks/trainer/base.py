@@ -7,6 +7,7 @@ from functools import wraps
 from typing import TYPE_CHECKING, Any
 
 from trainworthy.context import Context
+from trainworthy.errors import is_out_of_memory
 from trainworthy.job import Job
 from trainworthy.outcome import Outcome, skipped
 from trainworthy.registry import check
@@ -52,7 +53,6 @@ def batches_of(context: Context, rehearsal: Rehearsal, size: int | None = None) 
 
 
 def _rehearse(function: TrainerCheck, job: Job, context: Context) -> list[Outcome]:
-    from trainworthy.probes.device_memory import is_out_of_memory
     from trainworthy.probes.trainer_rehearsal import CannotRehearse, rehearsing
 
     try:

@@ -16,7 +16,7 @@ from trainworthy.checks.trainer.base import (
     trainer_check,
 )
 from trainworthy.context import Context
-from trainworthy.errors import describe_error
+from trainworthy.errors import describe_error, is_out_of_memory
 from trainworthy.job import Job
 from trainworthy.outcome import Outcome, failed, passed, skipped, warned
 from trainworthy.units import listing, plural
@@ -56,7 +56,6 @@ def gradients(job: Job, context: Context, rehearsal: Rehearsal) -> Outcome:
     checkpointing, and no update follows. Trainer logs a NaN loss as 0.0, so this is easy to miss in
     a run. It does not show that a whole batch fits in memory.
     """
-    from trainworthy.probes.device_memory import is_out_of_memory
     from trainworthy.probes.trainer_batches import small_batch
     from trainworthy.probes.trainer_weights import gradient_norms
 
