@@ -29,6 +29,35 @@ def test_a_trainers_flags_are_guesses_in_a_script_without_one(read, write):
     assert read(command).launch.lenient == ()
 
 
+def test_options_declared_to_click(read, write):
+    write(
+        "train.py", "@click.option('-b', '--batch-size')\n@click.option('--report_to')\ndef f(): 0"
+    )
+    job = read("python train.py --batch-size 4 --report_to wandb")
+    assert (job.batch_size, set(job.launch.lenient)) == (4, {"fit.memory", "trainer.credentials"})
+
+
+@pytest.mark.parametrize(
+    ("code", "workers"), [("ThreadPoolExecutor(n)", None), ("Pool(n); DataLoader(rows)", 2)]
+)
+def test_the_workers_of_a_pool_are_no_loaders(read, write, code, workers):
+    write("train.py", SCRIPT + code)
+    assert read(COMMAND).loader_workers == workers
+
+
+@pytest.mark.parametrize(
+    ("code", "lenient"),
+    [
+        ("GROUPS = {'attn': ['q_proj', 'v_proj']}", ("checkpoint.targets",)),
+        ("if targets == ['attn']: targets = ATTENTION", ("checkpoint.targets",)),
+        ("DEFAULT = ['attn', 'mlp']", ()),
+    ],
+)
+def test_a_lora_target_may_be_the_scripts_own_word(read, write, code, lenient):
+    write("train.py", code)
+    assert read("python train.py --lora_r 8 --lora_target_modules attn").launch.lenient == lenient
+
+
 def test_a_bucket_is_no_output_folder(read, write):
     write("train.py", SCRIPT)
     assert read("python train.py --out-dir s3://bucket/run").output_dir == Path()

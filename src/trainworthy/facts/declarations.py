@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from trainworthy.facts.source import MAIN_TESTS, last_name, parse_file
+from trainworthy.facts.source import LARGEST_SOURCE_BYTES, MAIN_TESTS, last_name, parse_file
 
 _PARSERS = ("ArgumentParser", "HfArgumentParser", "TrlParser")
 _LIBRARIES = ("transformers", "trl", "peft")  # whose dataclasses may be imported to be read
@@ -19,7 +19,7 @@ _FILE_PARSES = ("parse_yaml_file", "parse_json_file")
 _COSMETIC = ("prog", "usage", "description", "epilog", "formatter_class", "conflict_handler")
 _EDITS_ARGV = r"argv(\[[^]]*\])? *\+?=[^=]|argv\.(pop|remove|append|extend|insert)|del \S*argv"
 _MOST_CALLS = 4  # followed back from a parser, in number and in depth
-_TYPES = {"int": int, "float": float}
+_TYPES: dict[str, type] = {"int": int, "float": float}
 _BRANCHES = (ast.If, ast.For, ast.While, ast.Try)
 
 
@@ -83,6 +83,25 @@ class _Module:
                 return False
         return True
 
+    def binds(self, name: str) -> bool:
+        return any(
+            name in (getattr(node, "name", None), getattr(node, "asname", None))
+            or (isinstance(node, ast.Name) and node.id == name and type(node.ctx) is ast.Store)
+            for node in self.nodes
+        )
+
+    def local_file(self, module: str) -> str | None:
+        stem = os.path.join(self.folder, *module.split("."))
+        return next(filter(os.path.isfile, (f"{stem}.py", os.path.join(stem, "__init__.py"))), None)
+
+    def edits_argv(self) -> bool:
+        """Itself, or in one of the user's modules that it imports."""
+        names = {node.name for node in self.nodes if isinstance(node, ast.alias)}
+        names |= {node.module or "" for node in self.nodes if isinstance(node, ast.ImportFrom)}
+        files = filter(None, map(self.local_file, names - {""}))
+        texts = (self.text, *(_head_of(file) for file in files))
+        return any(re.search(_EDITS_ARGV, text) for text in texts)
+
     def origin_of(self, name: str) -> tuple[str, str]:
         """The module that a name was imported from, and its name there."""
         for node in self.nodes:
@@ -94,14 +113,20 @@ class _Module:
         return module, last
 
 
+def _head_of(file: str) -> str:
+    with open(file, encoding="utf-8", errors="replace") as code:
+        return code.read(LARGEST_SOURCE_BYTES)
+
+
 def _declarations(module: _Module, maker: ast.Call) -> Declarations:
     parser = last_name(maker.func)
     flags, classes, separate = list[Flag](), list[tuple[str, str]](), list[str]()
-    is_whole = not re.search(_EDITS_ARGV, module.text)
+    is_whole = not module.edits_argv()
+    types = {name: kind for name, kind in _TYPES.items() if not module.binds(name)}
     for call in module.calls("add_argument"):
         is_certain = module.context_of(call) == module.context_of(maker)
         try:
-            flags.append(_flag(call, is_certain))
+            flags.append(_flag(call, is_certain, types))
         except ValueError:
             is_whole = False
     try:
@@ -163,7 +188,7 @@ def _is_strict(parse: ast.AST) -> bool:
     return not parse.args and not parse.keywords
 
 
-def _flag(call: ast.Call, is_certain: bool) -> Flag:
+def _flag(call: ast.Call, is_certain: bool, types: dict[str, type]) -> Flag:
     """One that may not be reached, or whose form is not plain, takes any values."""
     names = tuple(map(ast.literal_eval, call.args))
     is_named = names and all(isinstance(name, str) and name for name in names)
@@ -182,10 +207,10 @@ def _flag(call: ast.Call, is_certain: bool) -> Flag:
     if str(keywords.get("action")).endswith("const") or keywords.get("action") == "version":
         keywords["action"] = "store_true"
     kind = ast.unparse(given["type"]) if "type" in given else "str"
-    if kind in _TYPES:
-        keywords["type"] = _TYPES[kind]
+    if kind in types:
+        keywords["type"] = types[kind]
     choices = getattr(given.get("choices"), "elts", ())
-    if choices and kind in (*_TYPES, "str") and all(isinstance(c, ast.Constant) for c in choices):
+    if choices and kind in (*types, "str") and all(isinstance(c, ast.Constant) for c in choices):
         keywords["choices"] = [each.value for each in choices]
     return Flag(names, keywords)
 
@@ -203,8 +228,7 @@ def _read_class(
     if found:
         return
     package, name = module.origin_of(name)
-    local = os.path.join(module.folder, *package.split(".")) + ".py"
-    if os.path.isfile(local):
+    if package and (local := module.local_file(package)):
         inner = _Module(local)
         inner.folder = module.folder
         _read_class(inner, name, flags, classes)

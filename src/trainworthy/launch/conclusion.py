@@ -239,6 +239,8 @@ def _lenient(reading: Reading, assumed: Collection[str]) -> Iterator[str]:
         yield from ("machine.launch", "imports.arguments", "trainer.flags")
     if "dtype" in assumed:
         yield "torch.dtype"
+    if "expands_lora_targets" in reading.facts:
+        yield "checkpoint.targets"
     yield from (name for fact, name in _DOUBTED.items() if fact in reading.guessed & {*assumed})
     unknowns = ("unmodelled", "unknown_optimizer", "unknown_lora", "unknown_sharding")
     if any(name in reading.facts for name in unknowns):

@@ -7,7 +7,7 @@ import re
 from trainworthy.launch import configs, documents, programs
 from trainworthy.launch.dialects import AXOLOTL, LLAMA_FACTORY, TRANSFORMERS, TRL
 from trainworthy.launch.flags import Words
-from trainworthy.launch.own_flags import Own
+from trainworthy.launch.own_flags import Own, click_options
 from trainworthy.launch.reading import NEEDS_SHELL, Reading, Setting, Settings
 
 _SOURCE_SIGNS = {  # in a script that takes these settings from its arguments
@@ -35,11 +35,14 @@ def read_entry(flags: Settings, words: Words, source: str, reading: Reading) -> 
         reading.learn("script", path, entry._replace(key=""))
         code = programs.head_of(path, documents.MOST_BYTES)
         dialect = next((each for s, each in _SOURCE_SIGNS.items() if re.search(s, code)), None)
+        names = click_options(code)
         if "Parser(" in code:
             added = [f"{flags['local_rank'].value}=0"] if "local_rank" in flags else []
-            names = _read_declarations(entry._replace(value=path), [*added, *words[1:]], reading)
-            own = Own(names, has_trainer="Trainer" in code)
+            names += _read_declarations(entry._replace(value=path), [*added, *words[1:]], reading)
+        own = Own(names, code)
     configs.read_arguments(words[1:], source, reading, dialect, own)
+    if any(map(own.gives_meaning_to, reading.get("lora_targets") or ())):
+        reading.learn("expands_lora_targets", True, entry)
 
 
 def _read_declarations(script: Setting, arguments: Words, reading: Reading) -> list[str]:

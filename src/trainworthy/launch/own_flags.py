@@ -41,12 +41,26 @@ class Own(NamedTuple):
     """What a script's own code says of its flags."""
 
     names: Collection[str] = ()
-    has_trainer: bool = True
+    code: str = ""
+
+    def meanings(self) -> dict[str, tuple[str, Convert]]:
+        usual = _USUAL if "Trainer" in self.code else _USUAL | _OF_A_TRAINER
+        is_for_a_pool = "Pool" in self.code and "loader" not in self.code.lower()
+        return {k: v for k, v in usual.items() if not (is_for_a_pool and v[0] == "loader_workers")}
+
+    def gives_meaning_to(self, word: str) -> bool:
+        """It looks the word up, or tests for it, so it may put others in its place."""
+        quoted = rf"""["']{re.escape(word)}["']"""
+        return bool(re.search(rf"{quoted}\s*(:|in\b)|==\s*\[?{quoted}", self.code))
+
+
+def click_options(code: str) -> list[str]:
+    return re.findall(r"""\bclick\.option\(\s*(?:["']-\w["'],\s*)?["'](--[\w-]+)""", code)
 
 
 def read_own_flags(flags: Settings, own: Own, reading: Reading) -> None:
     """Those that are read leave `flags`."""
-    for name, (fact, convert) in (_USUAL if own.has_trainer else _USUAL | _OF_A_TRAINER).items():
+    for name, (fact, convert) in own.meanings().items():
         found = flags.get(name)
         if not found or found.key not in own.names or found.needs_shell:
             continue

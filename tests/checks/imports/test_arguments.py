@@ -110,6 +110,24 @@ def test_a_parser_that_may_take_more_is_not_judged(change):
     assert job_of("python train.py --data x --other 1", script).launch.parser is None
 
 
+@pytest.mark.parametrize("statement", ["import boot", "from boot import *"])
+def test_an_import_may_take_flags_of_its_own(statement):
+    command, script = "python train.py --data x --cpu", f"{statement}\n{SCRIPT}"
+    Path("boot.py").write_text("import sys\nprint(sys.argv)")
+    assert arguments(job_of(command, script)).status == "fail"
+    Path("boot.py").write_text("import sys\nsys.argv.remove('--cpu')")
+    assert job_of(command, script).launch.parser is None
+
+
+@pytest.mark.parametrize(
+    ("start", "status"),
+    [("", "fail"), ("def int(text): return round(float(text))", "pass"), ("int = eval", "pass")],
+)
+def test_a_type_may_be_the_scripts_own(start, status):
+    job = job_of("python train.py --data x --sizes 1e3 1e4", start + SCRIPT)
+    assert arguments(job).status == status
+
+
 def test_a_parser_that_main_comes_to_is_judged():
     ending = "def main(): get_parser().parse_args()\nif __name__ == '__main__': main()"
     script = SCRIPT.replace("args = get_parser().parse_args()", ending)
