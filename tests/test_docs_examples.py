@@ -96,6 +96,16 @@ def test_commands_run_as_written(page, job):
     run_all(as_written(page), job)
 
 
+def test_the_sample_of_fit_is_what_it_prints():
+    (page,) = (each for each in PAGES if each.stem == "fit")
+    words = commands(page)[0].split()[1:]
+    done = subprocess.run(
+        [sys.executable, "-m", "trainworthy", *words], capture_output=True, text=True
+    )
+    sizes = r"[\d.]+ GiB"
+    assert re.findall(sizes, blocks(page, "text")[0]) == re.findall(sizes, done.stdout)
+
+
 def run_all(lines, job):
     path = os.pathsep.join([str(job / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
     variables = environment({"PATH": path, "GITHUB_STEP_SUMMARY": "summary.md"})

@@ -13,5 +13,5 @@ def shards(job: trainworthy.Job) -> trainworthy.Outcome:
     count = len(list(SHARDS.glob("*.parquet")))
     if count < 64:
         summary = f"{count} of 64 shards are in {SHARDS}, so the job would miss data."
-        return trainworthy.failed(summary, fix=f"mount the data set at {SHARDS}", count=count)
+        return trainworthy.failed(summary, fix=f"mount the dataset at {SHARDS}", count=count)
     return trainworthy.passed("64 shards")

@@ -26,9 +26,9 @@ def preflight(
     """Check whether a job will run here, and return the report. Prints nothing.
 
     The keywords are the command's options with underscores (`min_ram="64g"`); a repeatable one
-    takes a value or a list. They beat a training config or batch script named by `from_file=`,
-    which beats the config file. The job's interpreter is the caller's, with its `sys.path`, unless
-    one of these names another.
+    takes a value or a list, `--import` is `imports=`, and those about output have none. They beat a
+    training config or batch script named by `from_file=`, which beats the config file. The job's
+    interpreter is the caller's, with its `sys.path`, unless one of these names another.
 
     Args:
         trainer: A transformers `Trainer`, to be checked on real batches and left as it was. Its

@@ -145,7 +145,7 @@ class Job:
         checked_by=("machine.disk", "machine.artifact"),
     )
     manifest: Path | None = _option(
-        values.path, "FILE", "a kit manifest, whose built_from_commit goes into the report"
+        values.path, "FILE", "a JSON file whose built_from_commit goes into the report"
     )
 
     model: tuple[str, ...] = _option(
@@ -186,7 +186,8 @@ class Job:
     attention: str | None = _option(
         values.text,
         "A",
-        "sdpa, eager, flash_attention_2, or one back end: flash, efficient, cudnn, math, xla",
+        "sdpa, eager, flash_attention_2, flash_attention_3, xformers, or one back end: flash, "
+        "efficient, cudnn, math, xla",
         checked_by=("torch.attention", "jax.attention", "fit.memory", "speed.trial"),
         section=_STEP,
     )
@@ -310,7 +311,9 @@ class Job:
         "with --cluster and no launcher: how many ranks to start on this machine", section=_RUN
     )
     keep_artifact: bool = _switch(
-        "leave the file of the write test in the output folder", section="output", is_flag_only=True
+        "leave the test file of machine.artifact in the output folder",
+        section="output",
+        is_flag_only=True,
     )
 
     # What its launch command adds to the environment. No option: the values may be secrets.

@@ -61,3 +61,10 @@ def _recommend_for(framework: str, results: Sequence[Result]) -> dict[str, str |
         if sound and everywhere(dtype, "dtype", "native") and (attention := back_end(dtype)):
             return {"device": device, "dtype": f"{dtype}-mixed", "attention": attention}
     return {"device": device, "dtype": "fp32", "attention": back_end("fp32")}
+
+
+def attention_words(name: str) -> str:
+    """SDPA's back ends say so, since `flash` is not the package flash-attn."""
+    if name in ("flash", "efficient", "cudnn", "math"):
+        return f"sdpa {name}"
+    return name if "attention" in name else f"{name} attention"

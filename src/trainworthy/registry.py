@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from trainworthy.job import Job
 from trainworthy.outcome import Outcome
@@ -44,6 +44,13 @@ Where = Literal["job", "torch", "jax", "tool", "fresh", "caller", "ranks"]
 CheckFunction = TypeVar("CheckFunction", bound=Callable[..., Outcome | Iterable[Outcome]])
 
 
+class Occasion(NamedTuple):
+    """When a slow check runs without `--full`."""
+
+    words: str  # to follow "when"
+    holds: Callable[[Job], bool]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Check:
     """A declared check. `function` is None in a process that has only heard of it."""
@@ -57,7 +64,7 @@ class Check:
     where: Where = "job"
     uses: tuple[str, ...] = ()
     skip_if: Callable[[Job], str | None] | None = None
-    wanted_if: Callable[[Job], bool] | None = None
+    wanted_if: Occasion | None = None
     each_rank: Callable[..., Outcome] | None = None
     plugin: str | None = None
     function: Callable[..., Any] | None = None
@@ -110,7 +117,7 @@ def check(
     where: Where = "job",
     uses: str | Iterable[str] = (),
     skip_if: Callable[[Job], str | None] | None = None,
-    wanted_if: Callable[[Job], bool] | None = None,
+    wanted_if: Occasion | None = None,
     each_rank: Callable[..., Outcome] | None = None,
 ) -> Callable[[CheckFunction], CheckFunction]:
     """Declare a check: a function of the `Job` that returns an outcome or yields several.

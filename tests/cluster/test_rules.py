@@ -104,7 +104,7 @@ def test_two_ranks_on_one_gpu(uuids, subject):
     ],
 )
 def test_ranks_against_gpus(launcher, ranks, gpus, status):
-    assert arrival.judge_gpus(Job(), Rank(launcher, local_size=ranks), gpus).status == status
+    assert arrival.judge_gpus(Rank(launcher, local_size=ranks), gpus).status == status
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,7 @@ def test_the_tables_figures_are_in_order():
 def test_a_whole_row():
     t4 = require_device("t4")
     assert (t4.memory_bytes, t4.bandwidth_bytes_per_second) == (15 * 2**30, 320e9)
-    assert (t4.capability, t4.lacks) == ("7.5", ("tf32", "bf16", "fp8"))
+    assert t4.lacks == ("tf32", "bf16", "fp8")
 
 
 def test_an_unknown_name_is_answered_with_the_nearest():

@@ -1,4 +1,4 @@
-"""Which commit a kit of training code was built from."""
+"""Which commit the job's code was built from."""
 
 import json
 from pathlib import Path
@@ -15,7 +15,7 @@ from trainworthy.textfile import read_text
     skip_if=lambda job: None if job.manifest else "no --manifest was given",
 )
 def manifest(job: Job) -> Outcome:
-    """The kit's manifest says which commit the kit was built from.
+    """The manifest says which commit the job's code was built from.
 
     The manifest is a JSON object with a `built_from_commit` string. The value goes into the
     report's facts, which ties a report from a remote host to the code that ran there.
@@ -34,7 +34,7 @@ def manifest(job: Job) -> Outcome:
         f"built from {commit}",
         subject=job.manifest,
         built_from_commit=commit,
-        headline=f"kit {commit[:12]}",
+        headline=f"commit {commit[:12]}",
     )
 
 

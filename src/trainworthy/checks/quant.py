@@ -8,7 +8,7 @@ from trainworthy.context import Context
 from trainworthy.errors import describe_error
 from trainworthy.job import Job
 from trainworthy.outcome import Outcome, failed, passed, skipped
-from trainworthy.registry import FRAMEWORKS, check
+from trainworthy.registry import FRAMEWORKS, Occasion, check
 from trainworthy.selection import is_named
 
 INT4_ERROR_BAND = (0.07, 0.09)  # relative L2 on normal weights; healthy: 0.081, rotated or not
@@ -25,7 +25,7 @@ _quant_check = partial(
     uses=_DEVICE_CHECKS,
     optional=True,
     slow=True,
-    wanted_if=lambda job: is_named("quant", job),
+    wanted_if=Occasion("its group is named", lambda job: is_named("quant", job)),
 )
 
 

@@ -28,6 +28,8 @@ class Catalog:
 
     def unknown(self, name: str) -> str:
         """The message for a name that is neither an id nor a group."""
+        if name == PLUGIN_LOAD:
+            return f"{name} is no check, but the result that a plugin gets if it cannot be used"
         known = {word for each in self.public for word in (each.id, each.group)}
         hint = did_you_mean(name, known) or "; `trainworthy list` shows them all"
         return f"there is no check or group {name!r}{hint}"

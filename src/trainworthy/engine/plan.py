@@ -135,7 +135,7 @@ class _Planner:
         if job.quick and self._loads_framework(check):
             return _NOT_QUICK
         is_wanted = is_named(check.id, job) or (
-            check.wanted_if is not None and check.wanted_if(job)
+            check.wanted_if is not None and check.wanted_if.holds(job)
         )
         if check.slow and not (job.full or is_wanted):
             return "it is slow: add --full, or name it by its id"

@@ -17,6 +17,7 @@ from trainworthy.units import GIB
 COMPUTE_TYPES = ("fp32", "tf32", "fp16", "bf16", "fp8")
 
 _LONGEST_NAME = 200
+_MOST_NEAREST = 3
 _VENDOR_PREFIX = r"^(?:nvidia|tesla|geforce|amd|instinct|intel(?:\(r\))?|google)+"
 
 
@@ -28,7 +29,6 @@ class Device(NamedTuple):
     memory_bytes: int | None
     memory_is_reported: bool  # the driver's total, as opposed to the size on the box
     bandwidth_bytes_per_second: float | None
-    capability: str | None  # "9.0" for NVIDIA, "gfx942" for AMD
 
 
 def peak_flops(device_name: str, dtype: object = "bf16") -> float | None:
@@ -69,15 +69,15 @@ def require_device(name: str) -> Device:
     raise UsageError(f"{name[:_LONGEST_NAME]!r} is not a known device; {hint} {ids}")
 
 
-def nearest_devices(name: str, most: int = 3) -> list[str]:
+def nearest_devices(name: str) -> list[str]:
     """Ids of the rows that someone who typed `name` may have meant, likeliest first."""
     from difflib import get_close_matches
 
     typed, known = _key(name[:_LONGEST_NAME]), _by_key()
     keys = [key for key in known if typed and key.startswith(typed)]
-    keys += get_close_matches(typed, known, n=2 * most)
+    keys += get_close_matches(typed, known, n=2 * _MOST_NEAREST)
     keys += sorted((key for key in known if key in typed), key=len, reverse=True)
-    return list(dict.fromkeys(known[key].id for key in keys))[:most]
+    return list(dict.fromkeys(known[key].id for key in keys))[:_MOST_NEAREST]
 
 
 @cache
@@ -98,7 +98,6 @@ def _device(row: Mapping[str, str]) -> Device:
         memory_bytes=round(float(memory) * GIB) if memory else None,
         memory_is_reported=row["memory_basis"] == "reported",
         bandwidth_bytes_per_second=float(bandwidth) * 1e9 if bandwidth else None,
-        capability=row["capability"] or None,
     )
 
 

@@ -160,11 +160,11 @@ def _trade_offs(job: Job, on_gpu: bool, narrow: str) -> Iterator[Sequence[Change
         ]
 
 
-def gpus_with(needed_bytes: int, dtype: str | None, most: int = 3) -> list[Device]:
-    """The smallest known GPUs with that much memory and that type, one of each family."""
+def gpus_with(needed_bytes: int, dtype: str | None) -> list[Device]:
+    """The three smallest known GPUs with that much memory and that type, one of each family."""
     families: dict[str, Device] = {}
     for device in sorted(all_devices(), key=lambda each: each.memory_bytes or 0):
         is_able = device.memory_is_reported and dtype not in device.lacks
         if is_able and (device.memory_bytes or 0) >= needed_bytes:
             families.setdefault(device.id.partition("-")[0], device)
-    return list(families.values())[:most]
+    return list(families.values())[:3]

@@ -46,8 +46,8 @@ def find_row_files(source: str, variables: hub.Variables) -> list[Path]:
         if snapshot := hub.cached_snapshot(source, variables, "dataset"):
             return _in_folder(snapshot)
     except NoRowFiles:
-        pass  # streaming caches a data set's card and nothing else
-    raise NoRowFiles("uncached", f"{source} is neither a path here nor a data set in the Hub cache")
+        pass  # streaming caches a dataset's card and nothing else
+    raise NoRowFiles("uncached", f"{source} is neither a path here nor a dataset in the Hub cache")
 
 
 def _matching(pattern: str) -> list[Path]:

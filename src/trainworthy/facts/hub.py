@@ -99,11 +99,11 @@ def repo_folder(repo_id: str, variables: Variables, repo_type: RepoType = "model
 
 
 def cached_snapshot(
-    repo_id: str, variables: Variables, repo_type: RepoType = "model", revision: str = "main"
+    repo_id: str, variables: Variables, repo_type: RepoType = "model"
 ) -> Path | None:
     """The cached folder of a repository's files. It holds only those downloaded so far."""
     repo = repo_folder(repo_id, variables, repo_type)
-    commit = _first_bytes(repo / "refs" / revision).strip() or revision
+    commit = _first_bytes(repo / "refs" / "main").strip() or "main"
     snapshot = repo / "snapshots" / commit
     return snapshot if commit.isalnum() and os.path.isdir(snapshot) else None
 

@@ -34,7 +34,7 @@ TOKENIZER_FILES = (
     *("vocab.json", "vocab.txt", "merges.txt"),
     *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model"),
 )
-_MOST_INPUT_FOLDERS = 2000  # an attached data set may have millions
+_MOST_INPUT_FOLDERS = 2000  # an attached dataset may have millions
 
 
 class TokenLimits(NamedTuple):

@@ -12,14 +12,14 @@ Reading = Mapping[str, Any]
 Grade = Literal["correct", "coarse", "wrong", "raised", "declined"]
 
 MATMUL_LIMITS = {  # norm-wise error: (warn above, fail above)
-    "fp32": (1e-5, 2e-3),  # healthy: 4e-7; TF32: 3e-4 to 8e-4
+    "fp32": (1e-5, 2e-3),  # healthy: 5.6e-7; TF32: 3e-4 to 8e-4
     "bf16": (2.5e-3, 4e-3),  # healthy: 1.7e-3, the last rounding; a 16-bit accumulator: 9e-3
     "fp16": (3.1e-4, 5e-4),  # healthy: 2.1e-4
 }
 ATTENTION_LIMITS = {  # of the output; gradients get twice as much
     "fp32": (1e-5, 2e-3),  # healthy: 4e-7
-    "bf16": (6e-3, 2e-2),  # healthy: 2e-3
-    "fp16": (8e-4, 2.5e-3),  # healthy: 3e-4
+    "bf16": (6e-3, 2e-2),  # healthy: 4.1e-3
+    "fp16": (8e-4, 2.5e-3),  # healthy: 5.4e-4
 }
 ELEMENT_FACTOR = 8  # one element may be this many times past a limit on the norm
 OUTLIER_FACTOR = 12  # rounding leaves a product's worst element within 6 times the norm's error

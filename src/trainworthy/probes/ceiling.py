@@ -48,20 +48,20 @@ def matmul_rate(device: str, dtype: str, seconds: float = 0.3, size: int | None 
             n *= 2
 
 
-def copy_rate(device: str, free_bytes: int | None = None, seconds: float = 0.3) -> float:
+def copy_rate(device: str, free_bytes: int | None = None) -> float:
     """Bytes read and written a second, by a copy far larger than the device's caches."""
     size = min(512 * MIB if device == "cpu" else GIB, (free_bytes or 2 * GIB) // 8)
     source = torch.ones(size // 4, device=device)
     target = torch.empty_like(source)
-    return 2 * size / _typical_seconds(lambda: target.copy_(source), device, seconds)
+    return 2 * size / _typical_seconds(lambda: target.copy_(source), device, seconds=0.3)
 
 
-def transfer_rate(device: str, pinned: bool, seconds: float = 0.2) -> float:
+def transfer_rate(device: str, pinned: bool) -> float:
     """Bytes a second from the host's memory to the device."""
     size = 128 * MIB
     source = torch.ones(size // 4, pin_memory=pinned)
     target = torch.empty_like(source, device=device)
-    return size / _typical_seconds(lambda: target.copy_(source, pinned), device, seconds)
+    return size / _typical_seconds(lambda: target.copy_(source, pinned), device, seconds=0.2)
 
 
 def _typical_seconds(call: Callable[[], object], device: str, seconds: float) -> float:

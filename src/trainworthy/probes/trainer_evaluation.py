@@ -63,7 +63,7 @@ class Evaluation:
         self.error: Exception | None = None
         self.error_in_metrics = False
         self.untried: str | None = None  # why `metrics` may lack some
-        self.prediction_bytes = 0  # of the largest data set, at the sample's size of a row
+        self.prediction_bytes = 0  # of the largest dataset, at the sample's size of a row
         self._measured = 0
         self._listeners = twin.callback_handler.callbacks
         self._compute_metrics = twin.compute_metrics
@@ -203,7 +203,7 @@ class _Brake(transformers.TrainerCallback):
 
 
 class _Rows(list[Any]):
-    """Some rows of a data set, with that data set's other attributes."""
+    """Some rows of a dataset, with that dataset's other attributes."""
 
     source: object = None
 

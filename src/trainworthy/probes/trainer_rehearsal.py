@@ -70,7 +70,7 @@ class Rehearsal:
         return bool(generates and not model.config.is_encoder_decoder)
 
     def rows(self) -> list[Any]:
-        """Spread over the data set. Its loader would move the sampler and the random state."""
+        """Spread over the dataset. Its loader would move the sampler and the random state."""
         twin, dataset = self.trainer, self.trainer.train_dataset
         size = twin.args.per_device_train_batch_size
         count = max(min(MOST_ROWS // size, MOST_BATCHES), 1) * size
@@ -210,7 +210,7 @@ def sample_rows(dataset: Any, most: int) -> list[Any]:
     try:
         stream = copy.deepcopy(dataset)
     except Exception:
-        raise CannotRehearse("its data set is a stream that reading would use up") from None
+        raise CannotRehearse("its dataset is a stream that reading would use up") from None
     return list(islice(stream, most))
 
 

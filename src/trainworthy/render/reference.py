@@ -45,7 +45,7 @@ def reference_page() -> str:
 
 def _traits(check: Check) -> list[str]:
     after = [name for name in check.after if not name.startswith("facts.")]
-    when = ", when named by its id, or when the job uses what it tries" if check.wanted_if else ""
+    when = check.wanted_if and f", when named by its id, or when {check.wanted_if.words}"
     traits = [
         check.needs and f"Needs {', '.join(check.needs)}.",
         after and f"Runs after {', '.join(after)}.",

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle, groupby
 
+from trainworthy.recommend import attention_words
 from trainworthy.render.bar import FREE, LIMIT, bar_of
 from trainworthy.render.exclusion import LEAD, exclusion
 from trainworthy.report import Report, Result
@@ -169,8 +170,7 @@ def _counts(results: Sequence[Result]) -> str:
 def advice(report: Report) -> str:
     """`cuda:0, bf16-mixed, sdpa flash`, as far as it was proven."""
     device, dtype, attention = map(report.recommended.get, ("device", "dtype", "attention"))
-    if attention:  # a back end of SDPA, which is not the package flash-attn
-        attention = "xla attention" if attention == "xla" else f"sdpa {attention}"
+    attention = attention and attention_words(str(attention))
     return ", ".join(map(str, filter(None, [device, dtype, attention])))
 
 

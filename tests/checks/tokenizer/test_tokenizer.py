@@ -217,7 +217,7 @@ def test_with_data_a_class_that_ignores_the_file_matters_only_if_the_rows_show_i
 ):
     class_ignores_the_file(model)
     Path("rows.txt").write_text(text)
-    assert examine(model, data=os.path.abspath("rows.txt"))["tokenizer.file"].status == status
+    assert examine(model, data=os.path.abspath("rows.txt"))["tokenizer.class"].status == status
 
 
 def test_windows_line_ends_and_a_damaged_file_that_goes_unread_are_no_fault(model):

@@ -217,13 +217,13 @@ def _survey_weights(
     if weights.damage:
         found.problems.append(judge_damage(weights.damage, origin))
     elif not weights.missing:
-        found.problems.extend(_judge_index(files, origin, weights))
+        found.problems.extend(_judge_index(origin, weights))
         found.problems.extend(_judge_leftover(files, origin, weights))
         if config is not None and not checkpoints.is_quantized(config):
             found.problems.extend(_judge_dtypes(weights.tensors))
 
 
-def _judge_index(files: Files, origin: Origin, weights: Weights) -> Iterator[Outcome]:
+def _judge_index(origin: Origin, weights: Weights) -> Iterator[Outcome]:
     if not weights.weight_map:
         return
     held = {key: tensor.file for key, tensor in weights.tensors.items()}

@@ -15,7 +15,7 @@ from trainworthy.facts.checkpoints import recorded_sha256
 from trainworthy.facts.weight_files import LocalFiles, read_header
 from trainworthy.job import Job
 from trainworthy.outcome import Outcome, failed, passed, skipped, warned
-from trainworthy.registry import check
+from trainworthy.registry import Occasion, check
 from trainworthy.selection import is_named
 from trainworthy.units import GIB, KIB, MIB, format_size, listing, plural
 
@@ -34,7 +34,9 @@ _PADDED_ROWS = r"embed|wte|wpe|shared|lm_head|decoder\.weight|output\.weight"
     uses=["checkpoint.files"],
     skip_if=no_checkpoint,
     slow=True,
-    wanted_if=lambda job: bool(job.model) and not job.quick,
+    wanted_if=Occasion(
+        "there is a `--model` and no `--quick`", lambda job: bool(job.model) and not job.quick
+    ),
 )
 def values(job: Job, context: Context) -> Iterator[Outcome]:
     """No tensor holds NaN, infinity or a span of zeros, and each file has its recorded hash.

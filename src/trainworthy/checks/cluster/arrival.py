@@ -173,10 +173,10 @@ def gpus(job: Job, context: Context) -> Outcome:
     cluster.devices tells whether it is the same one.
     """
     visible = job_gpus(job, context.data(COLLECTOR))
-    return judge_gpus(job, rank_in(context), len(visible))
+    return judge_gpus(rank_in(context), len(visible))
 
 
-def judge_gpus(job: Job, rank: Rank, count: int) -> Outcome:
+def judge_gpus(rank: Rank, count: int) -> Outcome:
     ranks = rank.local_size
     if not count:
         return skipped("the job has no NVIDIA GPU here", applies=False)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from trainworthy.checks.speed.words import attention_words, count, lora_words
+from trainworthy.checks.speed.words import count, lora_words
 from trainworthy.estimate import memory
 from trainworthy.estimate.memory import Outline, Prediction, Trace, device_count, sharding_of
 from trainworthy.job import Job, flag_of
 from trainworthy.outcome import Outcome, Status
+from trainworthy.recommend import attention_words
 from trainworthy.units import format_size, listing, plural
 
 if TYPE_CHECKING:

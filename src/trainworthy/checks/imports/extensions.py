@@ -15,7 +15,7 @@ from trainworthy.facts.ecosystem import modules_of_options, names_its_code
 from trainworthy.facts.interpreter import has_code
 from trainworthy.job import Job
 from trainworthy.outcome import Outcome, blocked, failed, passed, skipped, warned
-from trainworthy.registry import check
+from trainworthy.registry import Occasion, check
 
 _USES = ["torch.device", "imports.load", "imports.installed"]
 _PROBES = os.path.join(os.path.dirname(__file__), "..", "..", "probes", "extensions.py")
@@ -50,7 +50,7 @@ def _imports(job: Job, module: str) -> bool:
     where="torch",
     slow=True,
     uses=_USES,
-    wanted_if=lambda job: _imports(job, "bitsandbytes"),
+    wanted_if=Occasion("the job needs bitsandbytes", lambda job: _imports(job, "bitsandbytes")),
 )
 def bitsandbytes(job: Job, context: Context) -> Iterator[Outcome]:
     """bitsandbytes runs the 8-bit optimizer and the quantised layers that the job asks for.
@@ -82,7 +82,7 @@ def flash_attn(job: Job, context: Context) -> Iterator[Outcome]:
     where="torch",
     slow=True,
     uses=_USES,
-    wanted_if=lambda job: "xformers" in modules_of_options(job),
+    wanted_if=Occasion("the job names xformers", lambda job: "xformers" in modules_of_options(job)),
 )
 def xformers(job: Job, context: Context) -> Iterator[Outcome]:
     """xformers computes attention on the job's GPU.
@@ -111,7 +111,7 @@ def triton(job: Job, context: Context) -> Iterator[Outcome]:
     where="torch",
     slow=True,
     uses=[*_USES, "machine.compile-cache"],
-    wanted_if=lambda job: job.compile,
+    wanted_if=Occasion("the job compiles", lambda job: job.compile),
 )
 def torch_compile(job: Job, context: Context) -> Iterator[Outcome]:
     """torch.compile builds and runs a small function and its gradient.

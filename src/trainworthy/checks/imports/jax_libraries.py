@@ -13,7 +13,7 @@ from trainworthy.facts.frameworks import load, why_unused
 from trainworthy.facts.interpreter import has_code
 from trainworthy.job import Job
 from trainworthy.outcome import Outcome, failed, passed, skipped, warned
-from trainworthy.registry import check
+from trainworthy.registry import Occasion, check
 from trainworthy.units import listing
 
 _MODULES = ("flax.linen", "flax.nnx", "equinox", "haiku", "optax")
@@ -39,7 +39,7 @@ def _imported(job: Job) -> list[str]:
     slow=True,
     after="jax.device",
     skip_if=partial(why_unused, "jax"),
-    wanted_if=lambda job: bool(_imported(job)),
+    wanted_if=Occasion("the job imports one of them", lambda job: bool(_imported(job))),
 )
 def jax_libraries(job: Job, context: Context) -> Iterator[Outcome]:
     """Flax, Equinox, Haiku and Optax work with the installed JAX.

@@ -11,7 +11,7 @@ from trainworthy.units import listing
 Reading = Mapping[str, Any]
 
 MOST_LOSS = 0.8  # of a guess's; healthy: up to 0.45; another model's tokenizer: 0.9
-MOST_COPY_LOSS = 3.0  # healthy: up to 1.6; the wrong head count: 3.3 to 6.3
+MOST_COPY_LOSS = 3.0  # healthy: up to 1.5; the wrong head count: 3.3 and more
 MOST_FP32_ERROR = 1e-4  # relative L2 of hidden states; healthy: about 1e-6
 MOST_16_BIT_KL = 0.04
 MOST_16_BIT_ERROR = 0.1  # where there are no predictions to take a KL of

@@ -6,9 +6,10 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from trainworthy.checks.speed.words import attention_words, count, duration, flop_rate, lora_words
+from trainworthy.checks.speed.words import count, duration, flop_rate, lora_words
 from trainworthy.job import Job
 from trainworthy.outcome import Outcome, failed, passed, warned
+from trainworthy.recommend import attention_words
 from trainworthy.units import figure, format_size, plural
 
 if TYPE_CHECKING:

@@ -30,10 +30,6 @@ def duration(seconds: float) -> str:
     return f"{figure(seconds / 31_557_600)} years"
 
 
-def attention_words(name: str) -> str:
-    return name if "attention" in name else f"{name} attention"
-
-
 def lora_words(rank: int, targets: Sequence[str]) -> str:
     return f"LoRA of rank {rank} on {listing(targets) or 'every linear layer (assumed)'}"
 

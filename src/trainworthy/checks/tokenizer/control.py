@@ -1,4 +1,4 @@
-"""The special-token rule: text from users must never yield a control id."""
+"""The control-token rule: text from users must never yield a control id."""
 
 from __future__ import annotations
 

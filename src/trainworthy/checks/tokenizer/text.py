@@ -51,8 +51,8 @@ def text(job: Job, context: Context) -> Iterator[Outcome]:
     return for_each_tokenizer(job, context, lambda each, _: judge_text(each, bool(job.data)))
 
 
-@tokenizer_check("tokenizer.file", uses=[LOAD, "tokenizer.text"])
-def file(job: Job, context: Context) -> Iterator[Outcome]:
+@tokenizer_check("tokenizer.class", uses=[LOAD, "tokenizer.text"])
+def tokenizer_class(job: Job, context: Context) -> Iterator[Outcome]:
     """transformers gives the same ids as the `tokenizer.json` that it loaded.
 
     A tokenizer class may rebuild the rules and ignore those in the file. The job then trains on

@@ -22,9 +22,9 @@ _RESIZE = "call model.resize_token_embeddings(len(tokenizer)) before making the 
 
 @trainer_check(BATCH)
 def batch(job: Job, context: Context, rehearsal: Rehearsal) -> Outcome:
-    """The collator makes batches of the data set's rows, and the model can take them.
+    """The collator makes batches of the dataset's rows, and the model can take them.
 
-    Up to 128 rows, spread over the data set, go through the Trainer's own column filter and
+    Up to 128 rows, spread over the dataset, go through the Trainer's own column filter and
     collator. Ids, labels and lengths are held to the live model before it is run, because on a GPU
     one id out of range would end the caller's process. Rows outside the sample are not seen.
     """
@@ -89,7 +89,7 @@ def judge_batches(
     if not all(isinstance(each, Mapping) and each for each in batches):
         return failed(
             f"the collator gives {batches[0]!r:.60}, not the model's inputs by name.",
-            fix="tokenise the data set, or pass remove_unused_columns=False if the collator does",
+            fix="tokenise the dataset, or pass remove_unused_columns=False if the collator does",
         )
     expected = expectations(rehearsal)
     expected = expected._replace(is_causal=expected.is_causal and labels_line_up)
@@ -138,4 +138,4 @@ def collating_fix(error: Exception) -> str:
         return "give the tokenizer a pad token, and resize the embedding if it is a new one"
     if any(sign in words for sign in ("same length", "expected sequence of length", "equal size")):
         return "use a collator that pads ids and labels, such as DataCollatorForSeq2Seq"
-    return "tokenise the data set, or pass remove_unused_columns=False if the collator does"
+    return "tokenise the dataset, or pass remove_unused_columns=False if the collator does"
