@@ -95,6 +95,8 @@ def test_paths_are_relative_to_a_config_file_further_up(tmp_path, monkeypatch):
         ("dtype = \u201cbf16\u201d", "curly quotes"),
         ('dtype\xa0= "bf16"', "no-break space"),
         ('model = "C:\\Users\\me"', "in single quotes"),
+        ('output-dir = "runs\\test"', "in single quotes"),
+        ("batch-size = 4\nbatch_size = 8", "given twice"),
         ("min-ram = 64g\n", "text needs quotes"),
     ],
     ids=lambda value: value[:20],
@@ -103,6 +105,28 @@ def test_a_wrong_config_file_names_the_cause(text, words):
     Path("trainworthy.toml").write_text(text, encoding="utf-8")
     with pytest.raises(UsageError, match=f"trainworthy.toml.*{words}"):
         config_options()
+
+
+@pytest.mark.parametrize("table", ["[trainworthy]", "[tool.Trainworthy]", "[tools.trainworthy]"])
+def test_a_misnamed_table_is_not_passed_over(table):
+    Path("pyproject.toml").write_text(f"{table}\nstrict = true")
+    with pytest.raises(UsageError, match=r"write \[tool.trainworthy\]"):
+        config_options()
+
+
+def test_a_config_file_that_is_a_broken_link():
+    Path("trainworthy.toml").symlink_to("moved.toml")
+    with pytest.raises(UsageError, match=r"link to .*moved.toml, which is gone"):
+        config_options()
+
+
+def test_an_environment_whose_python_was_removed(monkeypatch):
+    Path("env/bin").mkdir(parents=True)
+    Path("env/bin/python").symlink_to("/removed/python3")
+    monkeypatch.setenv("VIRTUAL_ENV", "env")
+    for options in ({}, {"python": Path("env")}, {"python": Path("env/bin/python")}):
+        with pytest.raises(UsageError, match="link to /removed/python3, which is gone"):
+            make_job(options)
 
 
 def test_an_unknown_keyword_suggests_the_nearest():

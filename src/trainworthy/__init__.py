@@ -55,5 +55,5 @@ if not TYPE_CHECKING:
 
         return load_name(__name__, _HOMES, name)
 
-    def __dir__() -> list[str]:
+    def __dir__() -> "list[str]":  # quoted, so that an old Python gets as far as saying so
         return [*__all__, "__version__"]

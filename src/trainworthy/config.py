@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 from pathlib import Path
 from typing import Any
 
 from trainworthy.errors import UsageError
-from trainworthy.textfile import UnreadableFileError, read_text, slip_near
+from trainworthy.textfile import UnreadableFileError, obstacle_to, read_text, slip_near
 from trainworthy.units import MIB
 
 _MOST_BYTES = MIB
 _DEEP_KEY = r"""(?:\. *[\w"'-]+ *){100}"""  # tomllib takes quadratic time over a dotted key
+_SINGLE_QUOTES = "put a path that has backslashes in single quotes"
+_MISNAMED = r"(?m)^\[(?!tool\.trainworthy\])(?i:(tools?\.)?trainworthy)\]"
 _MISTAKES = {  # on the line of a syntax error, with the cure
-    r'"[^"]*\\': "put a path that has backslashes in single quotes",
+    r'"[^"]*\\': _SINGLE_QUOTES,
     r"^\s*[\w-]+\s*=\s*[\w./~-]+\s*$": "text needs quotes, and true and false are lowercase",
 }
 
@@ -23,7 +26,7 @@ def find_config(folder: Path) -> Path | None:
     """The nearest one, in this folder or above it, but not above a repository's root."""
     for each in (folder, *folder.parents):
         try:
-            if (each / "trainworthy.toml").is_file():
+            if os.path.lexists(each / "trainworthy.toml"):
                 return each / "trainworthy.toml"
             # Only a project that mentions us is parsed: another's syntax error is not ours.
             project = each / "pyproject.toml"
@@ -43,14 +46,20 @@ def read_config(path: Path) -> dict[str, Any]:
     if table is None:
         if path.name == "pyproject.toml":
             raise UsageError(f"{path} has no [tool.trainworthy] table")
-        return document
+        table = document
     if not isinstance(table, dict):
         raise UsageError(f"{path}: tool.trainworthy must be a table")
+    for key, value in table.items():
+        texts = value if isinstance(value, list) else [value]
+        if any(isinstance(each, str) and re.search(r"[\b\t\n\f\r]", each) for each in texts):
+            raise UsageError(f"{path}: {key} holds a control character; {_SINGLE_QUOTES}")
     return table
 
 
 def _mentions_us(path: Path) -> bool:
     text = read_text(path)
+    if misnamed := re.search(_MISNAMED, text):
+        raise UsageError(f"{path}: write [tool.trainworthy] for {misnamed[0]}")
     if "trainworthy" not in text:
         return False
     return "[tool]" in text or bool(re.search(r"""tool *\. *["']?trainworthy""", text))
@@ -67,6 +76,8 @@ def _parse(path: Path) -> dict[str, Any]:
     else:
         import tomli as tomllib
 
+    if obstacle := obstacle_to(path):
+        raise UsageError(f"cannot read {path}: {obstacle}")
     try:
         text = read_text(path, _MOST_BYTES)
     except UnreadableFileError as error:

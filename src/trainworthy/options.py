@@ -13,6 +13,7 @@ from trainworthy import values
 from trainworthy.config import find_config, read_config
 from trainworthy.errors import UnknownOptionError, UsageError, did_you_mean
 from trainworthy.job import OPTIONS, Job, flag_of, parse_option
+from trainworthy.textfile import obstacle_to
 
 Options = dict[str, Any]  # parsed values, by the names of `Job`'s fields
 
@@ -57,6 +58,8 @@ def config_options(path: Path | None = None) -> Options:
         name = names.get(key, key.replace("-", "_"))
         if name not in _KEYWORDS:
             raise UsageError(f"{path}: unknown key {key!r}{did_you_mean(key, names)}")
+        if name in given:
+            raise UsageError(f"{path}: {key!r} is given twice, in two spellings")
         given[name] = value
     options = parse_options(given, lambda name: f"{path}: {flag_of(name).removeprefix('--')}")
     return {name: _relative_to(path.parent, name, value) for name, value in options.items()}
@@ -148,7 +151,7 @@ def _relative_to(folder: Path, name: str, value: Any) -> Any:
 
 def _require_file(name: str, path: Path) -> None:
     if not os.path.exists(path):
-        raise UsageError(f"{flag_of(name)} {path}: no such file")
+        raise UsageError(f"{flag_of(name)} {path}: {obstacle_to(path) or 'no such file'}")
     if os.path.isdir(path):
         raise UsageError(f"{flag_of(name)} {path}: that is a folder, not a file")
 
@@ -156,6 +159,8 @@ def _require_file(name: str, path: Path) -> None:
 def _active_python() -> Path:
     for variable in ("VIRTUAL_ENV", "CONDA_PREFIX"):
         if (prefix := os.environ.get(variable)) and (python := _python_in(Path(prefix))):
+            if obstacle := obstacle_to(python):
+                raise UsageError(f"the active environment's {python} cannot be run: {obstacle}")
             return python
     return Path(sys.executable)
 
@@ -163,6 +168,8 @@ def _active_python() -> Path:
 def _find_python(named: Path) -> Path:
     """A file, an environment's folder or a command. Following a link would leave the venv."""
     python = _python_in(named) if os.path.isdir(named) else named
+    if python and (obstacle := obstacle_to(python)):
+        raise UsageError(f"--python {named}: {obstacle}")
     if python is None or not os.path.exists(python):
         on_path = shutil.which(str(named)) if named.parent == Path() else None
         if on_path is None:
@@ -175,4 +182,4 @@ def _find_python(named: Path) -> Path:
 
 def _python_in(prefix: Path) -> Path | None:
     candidates = (prefix / name for name in ("bin/python", "Scripts/python.exe", "python.exe"))
-    return next(filter(os.path.isfile, candidates), None)
+    return next(filter(os.path.lexists, candidates), None)

@@ -48,6 +48,18 @@ def open_input(path: Path) -> BinaryIO:
     return open(pipe, "rb")
 
 
+def obstacle_to(path: str | Path) -> str | None:
+    """Why a path that seems not to exist is out of reach, unless it is simply not there."""
+    try:
+        os.stat(path)
+    except PermissionError as error:
+        return error.strerror
+    except OSError:
+        if os.path.islink(path):
+            return f"it is a link to {os.path.realpath(path)}, which is gone"
+    return None
+
+
 def impostor(text: str) -> str | None:
     """What a failed download or clone left in a file's place, in words that follow "is"."""
     start = text[:200].lstrip().lower()

@@ -92,6 +92,18 @@ def test_a_program_that_is_no_python_gets_one_line(text):
     assert "import sys" not in done.stderr
 
 
+def test_a_wrapper_with_windows_line_ends():
+    Path("python").write_bytes(b'#!/bin/sh\r\nexec python "$@"\r\n')
+    Path("python").chmod(0o755)
+    assert "that line ends in CRLF" in run_cli("--python", "./python").stderr
+
+
+def test_a_plugin_in_utf_16():
+    Path("plugin.py").write_text(HELLO, encoding="utf-16")
+    run = run_check("--select", "machine.ram", "--plugin", "plugin.py")
+    assert "UTF-16" in run.result("plugin.load")["summary"]
+
+
 @pytest.mark.parametrize("version", ["2.7", "3.8"])
 def test_an_old_python_gets_one_line(version):
     pyenv = Path.home().glob(f".pyenv/versions/{version}.*/bin/python")

@@ -196,3 +196,9 @@ def test_any_content_gives_imports_or_a_flaw(text, raw):
     script = text.encode(errors="surrogatepass") + raw
     for found in read(script), read(script, "a.ipynb"), read(notebook(text), "a.ipynb"):
         assert all(flaw.problem for flaw in found.flaws)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_notebook_that_a_browser_renamed(encoding):
+    found = read(notebook("import peft").encode(encoding), "a.ipynb.txt")
+    assert [each.module for each in found.steps] == ["peft"]

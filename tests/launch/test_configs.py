@@ -149,7 +149,7 @@ def _bomb(merges):
         ("a.yml", "base_model: m\n\tlora_r: 8\n", "line 2"),
         ("a.yml", "base_model: m\nhf_token: *s3\n", "line 2: .* alias$"),
         ("a.yml", "base_model: !!python/object/apply:os.mkdir [ran]\n", "line 1: .* tag$"),
-        ("a.yml", "base_model: 2026-13-45\n", "impossible date"),
+        ("a.yml", "base_model: 2026-13-45\n", "line 1: .* impossible date"),
         ("a.yml", "a: &a [*a]\n", "inside what it names"),
         ("a.yml", _bomb(merges=False), "over the limit"),
         ("a.yml", _bomb(merges=True), "over the limit"),

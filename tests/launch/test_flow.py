@@ -67,3 +67,8 @@ def test_a_model_and_data_that_are_fetched_first(run):
     job = run(f"hf download acme/model --local-dir ckpt\npython prep.py\n{train}")
     assert (job.model, job.data) == ((), ())
     assert job.launch.unread == ("the launch's model", "the launch's data")
+
+
+def test_an_environment_that_is_not_here_goes_on_the_verdict_line(run):
+    launch = run("source gone/bin/activate\npython train.py").launch
+    assert launch.unread == ("the launch's interpreter",)

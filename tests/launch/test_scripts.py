@@ -140,7 +140,8 @@ def test_what_could_not_be_read_is_neither_guessed_nor_passed_over(read, write):
     assert (job.sharding, job.launch.lenient) == (None, ("fit.memory",))
     assert "python" not in [each["name"] for each in job.launch.account["read"]]
     assert "the launch's model" in unchecked_options(job, [])
-    assert read(from_file="job.sh", model="a/b").launch.unread == ()
+    assert read(from_file="job.sh", model="a/b").launch.unread == ("the launch's interpreter",)
+    assert read(from_file="job.sh", model="a/b", python=sys.executable).launch.unread == ()
     assert read("docker run image").launch.unread == ("what the command starts",)
 
 

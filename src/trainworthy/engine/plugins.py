@@ -82,6 +82,8 @@ def _metadata_folders() -> Iterator[str]:
 
 
 def _import_file(path: Path) -> None:
+    if b"\0" in path.read_bytes():
+        raise ValueError("it is UTF-16 or holds NUL bytes, and Python reads neither")
     # A name of its own, so that a plugin called `torch.py` or `checks.py` hides nothing.
     name = f"_trainworthy_plugin_{len(sys.modules)}_{path.stem.replace('.', '_')}"
     loader = SourceFileLoader(name, str(path))

@@ -96,7 +96,10 @@ class Pool:
             if lane not in self._workers:
                 self.start(lane)
         except OSError as error:
-            task.outcomes.append((Outcome("error", f"no worker could be started: {error}"), 0.0))
+            why = error.strerror
+            if isinstance(error, FileNotFoundError) and os.path.isfile(error.filename or ""):
+                why = "what its #! line names is missing, or that line ends in CRLF"
+            task.outcomes.append((Outcome("error", f"no worker could be started: {why}"), 0.0))
             task.is_done = True
         else:
             self._workers[lane].begin(task)

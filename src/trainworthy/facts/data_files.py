@@ -9,12 +9,14 @@ from pathlib import Path
 
 from trainworthy.facts import hub
 from trainworthy.facts.rows import format_by_name
+from trainworthy.textfile import obstacle_to
 
 # What the datasets library and its users keep beside the rows.
 _NOT_ROWS = (
     *("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"),
     *("config.json", "dataset-metadata.json", "metadata.json", "meta.json", "stats.json"),
 )
+_EXCEL_LOCK = "~$"
 _USED_UP = "it is a pipe or a device, and reading would use it up"
 _NOT_TEXT_ROWS = ("readme", "license", "licence", "notice", "requirements", "sha256sums")
 
@@ -40,6 +42,8 @@ def find_row_files(source: str, variables: hub.Variables) -> list[Path]:
         raise NoRowFiles("elsewhere", "only files on this machine are read")
     if glob.escape(source) != source:
         return _matching(source)
+    if obstacle := obstacle_to(source):
+        raise NoRowFiles("missing", f"{os.path.abspath(source)} cannot be read: {obstacle}")
     if hub.kind_of(source, variables, "dataset") != "hub":
         raise NoRowFiles("missing", f"there is no {os.path.abspath(source)}")
     try:
@@ -67,7 +71,7 @@ def _in_folder(top: Path) -> list[Path]:
     found, errors = [], list[OSError]()
     for folder, folders, names in os.walk(top, onerror=errors.append):
         folders[:] = [name for name in folders if not name.startswith((".", "__"))]
-        found += [Path(folder, name) for name in names if not name.startswith(".")]
+        found += [Path(folder, name) for name in names if not name.startswith((".", _EXCEL_LOCK))]
     if errors and not found:
         raise NoRowFiles("missing", f"{errors[0].filename} cannot be read: {errors[0].strerror}")
     if not found:
@@ -82,6 +86,7 @@ def _in_folder(top: Path) -> list[Path]:
 
 def _holds_rows(path: Path) -> bool:
     is_about_rows = path.name in _NOT_ROWS or path.stem.lower() in _NOT_TEXT_ROWS
+    is_about_rows |= path.name.startswith(_EXCEL_LOCK)
     return format_by_name(path) is not None and not is_about_rows and _is_readable_twice(path)
 
 

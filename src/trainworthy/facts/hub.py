@@ -44,6 +44,12 @@ def cache_folder(variables: Variables) -> Path:
     return _expand(given, variables) if given else home_folder(variables) / "hub"
 
 
+def datasets_folder(variables: Variables) -> Path:
+    """Where `datasets` keeps what it has converted, from local files too."""
+    given = variables.get("HF_DATASETS_CACHE")
+    return _expand(given, variables) if given else home_folder(variables) / "datasets"
+
+
 def endpoint(variables: Variables) -> str:
     """The Hub's address with no final slash. It may hold a user and a password."""
     return (variables.get("HF_ENDPOINT") or DEFAULT_ENDPOINT).rstrip("/")

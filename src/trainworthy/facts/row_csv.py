@@ -10,6 +10,7 @@ from typing import Any, TextIO
 
 from trainworthy.facts.row_lines import (
     LONGEST_ROW,
+    Quirks,
     Rows,
     Unreadable,
     bad_encoding,
@@ -42,14 +43,17 @@ class _CsvLines:
         return line
 
 
-def csv_rows(text: TextIO, usual_delimiter: str) -> Rows:
+def csv_rows(text: TextIO, usual_delimiter: str, quirks: Quirks) -> Rows:
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
     lines, start = _CsvLines(text), 1
     try:
         first = next((line for line in lines if line.strip(" \t\n,;")), "")
         if stated := re.fullmatch(r'"?sep=(.)"?\n', first):  # Excel's way to name the delimiter
             first = next((line for line in lines if line.strip()), "")
+            quirks["sep line"] = f"starts with Excel's line sep={stated[1]}"
         delimiter = stated[1] if stated else _delimiter(first, usual_delimiter)
+        if delimiter != usual_delimiter:
+            quirks["delimiter"] = f"has {delimiter!r} between its columns"
         reader = csv.reader(chain([first], lines), delimiter=delimiter, skipinitialspace=True)
         header = [name.strip() for name in next(reader, [])]
         if problem := bad_encoding("".join(header)):

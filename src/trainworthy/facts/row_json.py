@@ -9,6 +9,7 @@ from typing import Any, TextIO
 from trainworthy.facts.json_faults import name_fault
 from trainworthy.facts.row_lines import (
     LONGEST_ROW,
+    Quirks,
     Rows,
     Unreadable,
     bad_encoding,
@@ -40,11 +41,14 @@ def is_one_row_a_line(start: str, format: str) -> bool:
     return format == "jsonl" or not (_WRAPPED_ROWS.match(start) or second.startswith('"'))
 
 
-def json_lines(text: TextIO) -> Rows:
+def json_lines(text: TextIO, quirks: Quirks) -> Rows:
     for number, line in numbered_lines(text):
         if isinstance(line, Unreadable):
             yield number, line
-        elif line := line.lstrip("\ufeff").rstrip("\x1a").strip():  # files joined with `cat`
+            continue
+        if line.startswith("\ufeff"):  # files joined with `cat`
+            quirks.setdefault("inner mark", f"has a byte order mark on line {number}")
+        if line := line.lstrip("\ufeff").rstrip("\x1a").strip():
             yield number, bad_encoding(line) or parse_line(line)
 
 

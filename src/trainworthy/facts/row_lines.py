@@ -20,6 +20,7 @@ class Unreadable(NamedTuple):
 
 
 Rows = Iterator[tuple[int, Any]]  # the line or row number from 1 (0: the whole file), and the row
+Quirks = dict[str, str]  # what we read past and a loader may not, by kind, in words after a name
 
 
 def too_long() -> Unreadable:

@@ -63,6 +63,7 @@ class Walk:
         self._sizes = [_size(path) for path in paths]
         self.share = 0.0  # of the stored bytes; 1 once the last row has been given
         self.unsupported: list[str] = []
+        self.quirks: dict[str, str] = {}  # the first of each kind
         self.file: RowFile | None = None
 
     def __iter__(self) -> Iterator[tuple[Place, Entry]]:
@@ -84,6 +85,8 @@ class Walk:
                             return
             except Unsupported as error:
                 self.unsupported.append(f"{name} {error}")
+            finally:
+                self.quirks = {k: f"{name} {v}" for k, v in file.quirks.items()} | self.quirks
             done += size
         self.share = 1.0
 
@@ -132,6 +135,7 @@ def scan_rows(walk: Walk) -> dict[str, Any]:
         "columns": columns,
         "id_peaks": list(peaks),
         "unsupported": walk.unsupported[:_EXAMPLES_KEPT],
+        "quirks": walk.quirks,
         **{kind: tally.to_dict() for kind, tally in faults.items()},
     }
 

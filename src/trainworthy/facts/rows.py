@@ -14,7 +14,7 @@ from trainworthy.errors import describe_error
 from trainworthy.facts.interpreter import has_code
 from trainworthy.facts.row_csv import csv_rows
 from trainworthy.facts.row_json import JsonValues, is_one_row_a_line, json_lines, parse_line
-from trainworthy.facts.row_lines import Rows, Unreadable, text_rows
+from trainworthy.facts.row_lines import Quirks, Rows, Unreadable, text_rows
 from trainworthy.facts.weight_files import DamagedFileError, refuse_impostor
 from trainworthy.textfile import encoding_of
 from trainworthy.units import MIB
@@ -53,6 +53,7 @@ class RowFile:
         self.path = path
         self.format = format_by_name(path)
         self.bytes_read = 0  # of the file as it is stored
+        self.quirks: Quirks = {}
         self._file: IO[bytes] | None = None
         self._is_plain_lines = False
         self._codec_error: type[Exception] = OSError
@@ -108,15 +109,17 @@ class RowFile:
         encoding = encoding_of(head[:4])
         start = head.decode(encoding, errors="replace")
         self.format = self.format or _format_by_content(start, encoding)
+        if encoding != "utf-8-sig":
+            self.quirks["encoding"] = f"is saved as {encoding[:6].upper()}"
         errors = "surrogateescape" if encoding == "utf-8-sig" else "strict"
         text = stack.enter_context(io.TextIOWrapper(file, encoding, errors))
         if self.format in ("csv", "tsv"):
-            return csv_rows(text, "\t" if self.format == "tsv" else ",")
+            return csv_rows(text, "\t" if self.format == "tsv" else ",", self.quirks)
         if self.format == "text":
             return text_rows(text)
         if is_one_row_a_line(start, self.format):
             self._is_plain_lines = codec is None and encoding == "utf-8-sig"
-            return json_lines(text)
+            return json_lines(text, self.quirks)
         return JsonValues(text).rows()
 
     def _decompressed(self, file: IO[bytes], codec: str) -> IO[bytes]:

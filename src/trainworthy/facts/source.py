@@ -24,6 +24,7 @@ _PLATFORM_TEST = (
     r"TYPE_CHECKING|^(False|0|MYPY)$|platform|os\.name|version_info|find_spec|available|get_ipython"
     r"|sys\.modules|(?i:\b_?(has|have)_|windows|darwin|macos|linux|colab|kaggle)"
 )
+_NOTEBOOK_START = r'\s*\{\s*"(cells|metadata|nbformat\w*)"\s*:'
 _LONGEST_PATH = 4096
 _PATH_FUNCTIONS: dict[str, Any] = {
     **dict.fromkeys(("abspath", "absolute"), os.path.abspath),
@@ -87,7 +88,7 @@ def read_source(path: str, package: str = "", is_entry: bool = False) -> Source:
     """`package` is what the file's relative imports start from."""
     name = shown(path)
     try:
-        if path.lower().endswith(".ipynb") and os.path.isfile(path):
+        if _is_notebook(path):
             return _read_notebook(path)
         _, tree = parse_file(path, is_entry)
         steps = _Reader(path, package, is_entry).read(tree, name)
@@ -106,6 +107,15 @@ def read_source(path: str, package: str = "", is_entry: bool = False) -> Source:
 def shown(path: str) -> str:
     """Relative to the working directory, if it lies below it."""
     return path.removeprefix(os.path.join(os.getcwd(), ""))
+
+
+def _is_notebook(path: str) -> bool:
+    """A browser may save one as `.ipynb.txt`, and its JSON would parse as Python."""
+    if path.endswith(".py") or not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        head = file.read(256).decode(errors="ignore").replace("\0", "").lstrip("\ufeff")
+    return path.lower().endswith(".ipynb") or bool(re.match(_NOTEBOOK_START, head))
 
 
 def parse_file(path: str, is_entry: bool = False) -> tuple[str, ast.Module]:

@@ -250,6 +250,8 @@ def _lenient(reading: Reading, assumed: Collection[str]) -> Iterator[str]:
 def _unread(reading: Reading, named: Collection[str]) -> Iterator[str]:
     if reading.get("has_command") and not (reading.get("starts_python") or "script" in named):
         yield "what the command starts"
+    if "unknown_path" in reading.facts and "python" not in (*named, *reading.facts):
+        yield "the launch's interpreter"
     for name in ("script", "model", "data", "output_dir", "resume"):
         if f"unknown_{name}" in reading.facts and name not in (*named, *reading.facts):
             yield f"the launch's {name.replace('_', '-')}"

@@ -75,7 +75,7 @@ def parse_yaml(text: str, source: str) -> Any:
 
     try:
         _refuse_excess(text, source)
-        return yaml.safe_load(text)
+        return _construct(text, source)
     except (yaml.scanner.ScannerError, yaml.parser.ParserError) as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 0
         raise BrokenSyntaxError(_describe(error, source) + slip_near(line, text)) from None
@@ -84,10 +84,24 @@ def parse_yaml(text: str, source: str) -> Any:
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise UsageError(f"{source}, line {line}: not valid YAML: a control character") from None
-    except UsageError:
-        raise
-    except (ValueError, LookupError, AttributeError, OverflowError):  # of a scalar's constructor
-        raise UsageError(f"{source}: not valid YAML: an impossible date or number") from None
+
+
+def _construct(text: str, source: str) -> Any:
+    """`yaml.safe_load`, but with the line of a value that a scalar's constructor refuses."""
+    import yaml
+
+    class Loader(yaml.SafeLoader):
+        def construct_object(self, node: Any, deep: bool = False) -> Any:
+            try:
+                return super().construct_object(node, deep)
+            except UsageError:
+                raise
+            except (ValueError, LookupError, AttributeError, OverflowError):
+                where = f"{source}, line {node.start_mark.line + 1}"
+                why = "an impossible date, number or boolean"
+                raise UsageError(f"{where}: not valid YAML: {why}") from None
+
+    return yaml.load(text, Loader)
 
 
 def _strict(text: str) -> str:

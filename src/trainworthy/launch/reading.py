@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from trainworthy.errors import UsageError
+from trainworthy.textfile import obstacle_to
 
 UNKNOWN = "\0"  # stands in a word for what only a shell could tell; no real word holds it
 COMMAND = "command"  # the source of what was typed after `--`
@@ -143,7 +144,7 @@ class Reading:
         elif self.may_appear(path):
             self.doubt(named, NOT_YET)
         elif named.source == COMMAND:
-            raise UsageError(f"the command's {kind} {path}: no such file")
+            raise UsageError(f"the command's {kind} {path}: {obstacle_to(path) or 'no such file'}")
         else:
             self.missing.append((named.source, kind, path))
         return None

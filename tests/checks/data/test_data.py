@@ -222,3 +222,11 @@ def test_evaluation_files_must_be_there_and_whole():
     found = list(row_checks.rows(job, Context()))
     assert [each.status for each in found] == ["pass", "pass", "fail", "fail"]
     assert found[2].summary.startswith("the evaluation data: line 2 of cut.jsonl")
+
+
+def test_the_lock_file_of_a_sheet_that_is_open_in_excel():
+    Path("rows").mkdir()
+    Path("rows/a.csv").write_text("text\nSome words.\n")
+    Path("rows/~$a.csv").write_bytes(b"\x04user" + bytes(160))
+    run = run_check("--select", "data.rows", "--data", "rows", "--data", "rows/*.csv")
+    assert [each["status"] for each in run.results("data.rows")] == ["pass", "pass"]

@@ -21,6 +21,7 @@ UNSET = (
     "TORCHINDUCTOR_CACHE_DIR",
     "HF_HUB_OFFLINE",
     "HF_HUB_CACHE",
+    "HF_DATASETS_CACHE",
 )
 
 
@@ -119,6 +120,15 @@ def test_a_read_only_hub_cache_that_holds_the_model_is_quiet():
         f"echo weights > {repo}/snapshots/abc/model.safetensors && mount -o remount,ro hf"
     )
     assert problems(check("--model", "acme/model", prefix=mounted({"hf": "rw"}, fill))) == {}
+
+
+@pytest.mark.parametrize(
+    ("access", "more", "expected"),
+    [("ro", "", {"datasets-cache": "warn"}), ("rw", "", {}), ("ro", "cache_dir = 'out'", {})],
+)
+def test_the_cache_of_datasets_is_needed_for_local_files_too(access, more, expected):
+    Path("train.py").write_text(f"from datasets import load_dataset\n{more}")
+    assert problems(check("--script", "train.py", prefix=mounted({"hf": access}))) == expected
 
 
 def test_a_file_system_without_locks_that_corrupts_files():

@@ -84,6 +84,14 @@ def test_a_config_file(judged, line, fix):
     assert judged("job.yaml").fix == fix
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("kind", ["yaml", "json"])
+def test_a_config_file_in_an_encoding_that_the_parser_may_not_read(judged, kind, encoding):
+    Path(f"job.{kind}").write_text('{"model_name_or_path": "café"}', encoding=encoding)
+    is_read = encoding == "utf-8" or (kind, encoding) == ("yaml", "utf-8-sig")
+    assert (judged(f"job.{kind}", SCRIPT.replace("yaml", kind)).status == "pass") == is_read
+
+
 def test_a_reporter_that_is_not_installed(bare):
     Path("train.py").write_text(SCRIPT)
     command = ["--select", "trainer.reporters", "--", bare.python, "train.py"]

@@ -224,9 +224,10 @@ def _judge_absence(error: NoRowFiles, source: str, job: Job, context: Context) -
     except OSError:
         hint = ""
     if error.cause == "missing" or hint:  # with a near namesake here, it is no Hub id
-        return failed(
-            f"{error}, so the job has no rows.", fix=f"correct the path, or mount its disk{hint}"
-        )
+        fix = f"correct the path, or mount its disk{hint}"
+        if "Permission denied" in str(error):
+            fix = "let this user into the folders on that path"
+        return failed(f"{error}, so the job has no rows.", fix=fix)
     download = command("hf", "download", "--repo-type", "dataset", source)
     if variable := hub.offline_variable(context.variables, "dataset"):
         summary = f"{error}, and {variable} keeps the job from downloading it."

@@ -57,8 +57,8 @@ def _unreadable(job: Job, script: str) -> Outcome | None:
     elif b"\r\n" in text:
         found = "has Windows line ends (CRLF)"
         fix = fixes.unix_line_ends(script)
-    elif text.startswith(b"\xef\xbb\xbf#!"):
-        summary = f"{script} starts with a byte order mark, which hides its #! line."
+    elif text.startswith(b"\xef\xbb\xbf"):
+        summary = f"{script} starts with a byte order mark, so a shell misreads its first line."
         return warned(summary, fix=f"save {script} as UTF-8 without one", subject=script)
     else:
         return None

@@ -11,6 +11,7 @@ from trainworthy import fixes
 from trainworthy.checks.machine.ulimits import weight_bytes
 from trainworthy.context import Context
 from trainworthy.facts import machine, platforms, writing
+from trainworthy.facts.dataset_loading import mentions, unless_loads_datasets
 from trainworthy.facts.frameworks import why_unused
 from trainworthy.facts.interpreter import has_code
 from trainworthy.job import Job
@@ -170,6 +171,26 @@ def hub_cache(job: Job, context: Context) -> Outcome:
             subject=folder,
         )
     return passed("the Hub cache is writable, and takes locks", subject=folder)
+
+
+@check("machine.datasets-cache", skip_if=unless_loads_datasets)
+def datasets_cache(job: Job, context: Context) -> Outcome:
+    """The cache of `datasets` can be written, if the job calls `load_dataset`.
+
+    It converts even local files into that folder, which is in the home by default. Code that names
+    a cache of its own is not judged.
+    """
+    from trainworthy.facts import hub
+
+    if mentions(job, r"\b(cache_dir|HF_HOME|HF_DATASETS_CACHE|XDG_CACHE_HOME)\b"):
+        return skipped("the job's code may choose another cache", applies=False)
+    folder = hub.datasets_folder(context.variables)
+    context.progress(f"writing a file in {folder}")
+    if error := writing.write_error(folder):
+        found = f"The cache {folder} is unwritable: {writing.describe_refusal(error, folder)}"
+        fix = _export("HF_DATASETS_CACHE", "datasets-cache", job)
+        return warned(f"{found}, so load_dataset will crash.", fix=fix, subject=folder)
+    return passed("the cache of datasets is writable", subject=folder)
 
 
 def _to_download(job: Job, variables: Mapping[str, str]) -> list[str]:

@@ -84,11 +84,24 @@ def _check_config(job: Job, kinds: Mapping[str, Any]) -> Outcome:
 
     if (path := job.launch.config) is None:
         return skipped("its config file was not read")
-    text = read_text(Path(path))
-    config = json.loads(text) if path.lower().endswith(".json") else yaml.safe_load(text)
+    text, is_json = read_text(Path(path)), path.lower().endswith(".json")
+    if fault := _encoding_fault(Path(path).read_bytes(), is_json):
+        summary = f"it {fault}, which the script's parser cannot read, so the job will not start."
+        return failed(summary, fix=f"save {path} as UTF-8, with no byte order mark", subject=path)
+    config = json.loads(text) if is_json else yaml.safe_load(text)
     code = Path(str(job.script)).read_text(encoding="utf-8", errors="replace")
     converted = {key for key in config if re.search(rf"float\(.*\b{re.escape(str(key))}\b", code)}
     return judge_config(path, config, {**kinds, **dict.fromkeys(converted & kinds.keys())})
+
+
+def _encoding_fault(raw: bytes, is_json: bool) -> str | None:
+    if b"\0" in raw[:4]:
+        return "is saved as UTF-16"
+    try:
+        has_mark = raw.decode().startswith("\ufeff")
+    except UnicodeDecodeError:
+        return "is not UTF-8"
+    return "starts with a byte order mark" if has_mark and is_json else None
 
 
 def judge_config(path: str, config: Mapping[Any, Any], kinds: Mapping[str, Any]) -> Outcome:

@@ -1,0 +1,49 @@
+"""Files that are sound, and that `load_dataset` still does not take as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from trainworthy.checks.data.rows import ROWS, unscanned
+from trainworthy.context import Context
+from trainworthy.facts.dataset_loading import mentions, unless_loads_datasets
+from trainworthy.job import Job
+from trainworthy.outcome import Outcome, passed, warned
+from trainworthy.registry import check
+
+_ONE_COLUMN = "will read it as one column"
+# For each quirk of a file: what `load_dataset` does, the fix, and the code that may excuse it.
+_QUIRKS = {
+    "encoding": ("will crash on it", "save the file as UTF-8", r"(?i)utf.?(16|32)"),
+    "inner mark": ("will crash on it", "save the parts without one, and join them again", None),
+    "sep line": (_ONE_COLUMN, "delete that line", r"\bskiprows\b"),
+    "delimiter": (
+        _ONE_COLUMN,
+        "pass it as delimiter=, or save with commas",
+        r"\b(sep|delimiter)\b",
+    ),
+}
+
+
+@check(
+    "data.loader",
+    uses=[ROWS],
+    skip_if=lambda job: unless_loads_datasets(job) if job.data else "no --data was given",
+)
+def loader(job: Job, context: Context) -> Iterator[Outcome]:
+    """The job's `load_dataset` can read the files as they were saved.
+
+    It takes UTF-8 and commas unless it is told otherwise. UTF-16, files that were joined with their
+    byte order marks, and a spreadsheet's semicolons or `sep=` line stop it or cost it the columns.
+    It only warns, since the call may be for other files.
+    """
+    for source in job.data:
+        yield unscanned(context, source) or _judge(source, job, context)
+
+
+def _judge(source: str, job: Job, context: Context) -> Outcome:
+    found = context.data(ROWS, source)["quirks"]
+    for quirk, (effect, fix, excuse) in _QUIRKS.items():
+        if quirk in found and not (excuse and mentions(job, excuse)):
+            return warned(f"{found[quirk]}, so load_dataset {effect}.", fix=fix, subject=source)
+    return passed("it is saved as load_dataset expects", subject=source)
