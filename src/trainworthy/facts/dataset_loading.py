@@ -6,6 +6,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from trainworthy.facts.frameworks import known_imports
 from trainworthy.job import Job
 from trainworthy.textfile import UnreadableFileError, read_text
 
@@ -32,11 +33,7 @@ def _is_a_trainer(job: Job) -> bool:
 
 
 def _calls_load_dataset(job: Job) -> bool:
-    if _is_a_trainer(job) or not (job.script or job.module):
-        return _is_a_trainer(job)
-    from trainworthy.facts.program import program_of
-
-    return any(
+    return _is_a_trainer(job) or any(
         each.package == "datasets" and "load_dataset" in (*each.names, *each.attributes)
-        for each in program_of(job).imports()
+        for each in known_imports(job)
     )

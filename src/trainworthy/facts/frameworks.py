@@ -1,5 +1,7 @@
 """Which frameworks a job uses, and loading one."""
 
+from __future__ import annotations
+
 import gc
 import re
 from collections.abc import Iterator
@@ -9,10 +11,13 @@ from importlib.util import find_spec
 from itertools import takewhile
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainworthy.facts.ecosystem import FRAMEWORK_OF, names_its_code
 from trainworthy.job import Job
+
+if TYPE_CHECKING:
+    from trainworthy.facts.source import Import
 
 _FRAMEWORK_OF_DEVICE = {"mps": "torch", "xpu": "torch", "tpu": "jax"}
 
@@ -28,15 +33,19 @@ def frameworks_used(job: Job) -> tuple[str, ...]:
     return used or (("torch",) if job.model or job.cluster else ())
 
 
-def _imported_frameworks(job: Job) -> set[str | None]:
+def known_imports(job: Job) -> list[Import]:
     if not names_its_code(job):
-        return set()
+        return []
     from trainworthy.facts.program import program_of
 
     try:
-        required = [each for each in program_of(job).imports() if each.is_required]
+        return list(program_of(job).imports())
     except Exception:  # the imports group reports what cannot be read
-        return set()
+        return []
+
+
+def _imported_frameworks(job: Job) -> set[str | None]:
+    required = [each for each in known_imports(job) if each.is_required]
     found = {FRAMEWORK_OF.get(each.package) for each in required}
     # transformers alone proves nothing: a JAX job may take its tokenizer from there.
     names = (name for each in required if each.package == "transformers" for name in each.names)
