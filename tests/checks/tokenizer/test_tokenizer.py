@@ -55,7 +55,7 @@ def test_stock_tokenizers_get_no_failure_and_only_true_warnings(name):
 def test_a_healthy_tokenizer_passes_every_check(model):
     found = examine(model)
     assert found.problems == {}
-    for name in ("load", "text", "file", "embedding", "special", "chat", "control"):
+    for name in ("load", "text", "class", "embedding", "special", "chat", "control"):
         assert found[f"tokenizer.{name}"].status == "pass"
     assert "the default parses them" in found["tokenizer.control"].summary
 
@@ -167,11 +167,11 @@ FAULTS = {
     ),
     "class-ignores-file": (
         class_ignores_the_file,
-        "file",
+        "class",
         "warn",
         "differently from tokenizer.json",
     ),
-    "class-loses-text": (class_loses_a_letter, "file", "fail", "loses text that tokenizer.json"),
+    "class-loses-text": (class_loses_a_letter, "class", "fail", "loses text that tokenizer.json"),
     "double-bos": (with_core(post_processor=DOUBLE_BOS), "special", "warn", "twice"),
     "eos-does-not-stop": (plain_and_stops_elsewhere, "special", "warn", "stops at 2"),
     "turn-does-not-stop": (stops_elsewhere, "chat", "warn", "'<|end|>' (id 1)"),
