@@ -168,12 +168,12 @@ def _active_python() -> Path:
 def _find_python(named: Path) -> Path:
     """A file, an environment's folder or a command. Following a link would leave the venv."""
     python = _python_in(named) if os.path.isdir(named) else named
-    if python and (obstacle := obstacle_to(python)):
-        raise UsageError(f"--python {named}: {obstacle}")
     if python is None or not os.path.exists(python):
-        on_path = shutil.which(str(named)) if named.parent == Path() else None
+        may_be_command = named.parent == Path() and not (python and os.path.islink(python))
+        on_path = shutil.which(str(named)) if may_be_command else None
         if on_path is None:
-            raise UsageError(f"--python {named}: no such interpreter")
+            why = obstacle_to(python or named) or "no such interpreter"
+            raise UsageError(f"--python {named}: {why}")
         python = Path(on_path)
     if not os.access(python, os.X_OK):
         raise UsageError(f"--python {named}: not an executable, so not a Python interpreter")

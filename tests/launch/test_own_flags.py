@@ -38,7 +38,8 @@ def test_options_declared_to_click(read, write):
 
 
 @pytest.mark.parametrize(
-    ("code", "workers"), [("ThreadPoolExecutor(n)", None), ("Pool(n); DataLoader(rows)", 2)]
+    ("code", "workers"),
+    [("ThreadPoolExecutor(n)", None), ("Pool(n); DataLoader(rows)", 2), ("MaxPool2d(2)", 2)],
 )
 def test_the_workers_of_a_pool_are_no_loaders(read, write, code, workers):
     write("train.py", SCRIPT + code)

@@ -42,9 +42,9 @@ def find_row_files(source: str, variables: hub.Variables) -> list[Path]:
         raise NoRowFiles("elsewhere", "only files on this machine are read")
     if glob.escape(source) != source:
         return _matching(source)
-    if obstacle := obstacle_to(source):
-        raise NoRowFiles("missing", f"{os.path.abspath(source)} cannot be read: {obstacle}")
     if hub.kind_of(source, variables, "dataset") != "hub":
+        if obstacle := obstacle_to(source):
+            raise NoRowFiles("missing", f"{os.path.abspath(source)} cannot be read: {obstacle}")
         raise NoRowFiles("missing", f"there is no {os.path.abspath(source)}")
     try:
         if snapshot := hub.cached_snapshot(source, variables, "dataset"):
@@ -71,7 +71,7 @@ def _in_folder(top: Path) -> list[Path]:
     found, errors = [], list[OSError]()
     for folder, folders, names in os.walk(top, onerror=errors.append):
         folders[:] = [name for name in folders if not name.startswith((".", "__"))]
-        found += [Path(folder, name) for name in names if not name.startswith((".", _EXCEL_LOCK))]
+        found += [Path(folder, name) for name in names if not name.startswith(".")]
     if errors and not found:
         raise NoRowFiles("missing", f"{errors[0].filename} cannot be read: {errors[0].strerror}")
     if not found:

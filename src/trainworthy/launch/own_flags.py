@@ -11,6 +11,7 @@ from trainworthy.launch.reading import Reading, Setting, Settings
 from trainworthy.launch.table import Convert, count, count_from_zero, text, texts
 
 _ROWS = r".*\.(jsonl?|csv|tsv|parquet|arrow|txt|npy|bin)(\.gz)?"
+_POOL = r"\bPool\(|(Thread|Process)Pool"
 _CHECKPOINT_FOLDERS = ("ckpt_dir", "checkpoint_dir", "checkpoints_dir")
 
 
@@ -45,7 +46,7 @@ class Own(NamedTuple):
 
     def meanings(self) -> dict[str, tuple[str, Convert]]:
         usual = _USUAL if "Trainer" in self.code else _USUAL | _OF_A_TRAINER
-        is_for_a_pool = "Pool" in self.code and "loader" not in self.code.lower()
+        is_for_a_pool = re.search(_POOL, self.code) and "loader" not in self.code.lower()
         return {k: v for k, v in usual.items() if not (is_for_a_pool and v[0] == "loader_workers")}
 
     def gives_meaning_to(self, word: str) -> bool:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from trainworthy.checks.data.rows import ROWS, unscanned
 from trainworthy.context import Context
@@ -38,12 +39,12 @@ def loader(job: Job, context: Context) -> Iterator[Outcome]:
     It only warns, since the call may be for other files.
     """
     for source in job.data:
-        yield unscanned(context, source) or _judge(source, job, context)
+        outcome = unscanned(context, source) or _judge(context.data(ROWS, source)["quirks"], job)
+        yield replace(outcome, subject=source)
 
 
-def _judge(source: str, job: Job, context: Context) -> Outcome:
-    found = context.data(ROWS, source)["quirks"]
+def _judge(found: Mapping[str, str], job: Job) -> Outcome:
     for quirk, (effect, fix, excuse) in _QUIRKS.items():
         if quirk in found and not (excuse and mentions(job, excuse)):
-            return warned(f"{found[quirk]}, so load_dataset {effect}.", fix=fix, subject=source)
-    return passed("it is saved as load_dataset expects", subject=source)
+            return warned(f"{found[quirk]}, so load_dataset {effect}.", fix=fix)
+    return passed("it is saved as load_dataset expects")
