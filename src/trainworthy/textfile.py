@@ -60,6 +60,20 @@ def obstacle_to(path: str | Path) -> str | None:
     return None
 
 
+def head_of(path: str, size_bytes: int = 4096) -> str:
+    """The start of a program or a source file, to search in; empty if it cannot be read."""
+    try:
+        with open(path, "rb") as file:
+            return file.read(size_bytes).decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def refuse_nul_in_code(raw: bytes) -> None:
+    if b"\0" in raw:
+        raise ValueError("it is UTF-16 or holds NUL bytes, and Python reads neither")
+
+
 def impostor(text: str) -> str | None:
     """What a failed download or clone left in a file's place, in words that follow "is"."""
     start = text[:200].lstrip().lower()

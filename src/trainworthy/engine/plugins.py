@@ -15,6 +15,7 @@ from typing import Any
 
 from trainworthy.facts.interpreter import is_installed
 from trainworthy.registry import Check, declared, is_builtin
+from trainworthy.textfile import refuse_nul_in_code
 from trainworthy.values import is_file_name
 
 ENTRY_POINT_GROUP = "trainworthy.checks"
@@ -82,8 +83,7 @@ def _metadata_folders() -> Iterator[str]:
 
 
 def _import_file(path: Path) -> None:
-    if b"\0" in path.read_bytes():
-        raise ValueError("it is UTF-16 or holds NUL bytes, and Python reads neither")
+    refuse_nul_in_code(path.read_bytes())
     # A name of its own, so that a plugin called `torch.py` or `checks.py` hides nothing.
     name = f"_trainworthy_plugin_{len(sys.modules)}_{path.stem.replace('.', '_')}"
     loader = SourceFileLoader(name, str(path))

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from trainworthy.facts.source import LARGEST_SOURCE_BYTES, MAIN_TESTS, last_name, parse_file
+from trainworthy.textfile import head_of
 
 _PARSERS = ("ArgumentParser", "HfArgumentParser", "TrlParser")
 _LIBRARIES = ("transformers", "trl", "peft")  # whose dataclasses may be imported to be read
@@ -99,7 +100,7 @@ class _Module:
         names = {node.name for node in self.nodes if isinstance(node, ast.alias)}
         names |= {node.module or "" for node in self.nodes if isinstance(node, ast.ImportFrom)}
         files = filter(None, map(self.local_file, names - {""}))
-        texts = (self.text, *(_head_of(file) for file in files))
+        texts = (self.text, *(head_of(file, LARGEST_SOURCE_BYTES) for file in files))
         return any(re.search(_EDITS_ARGV, text) for text in texts)
 
     def origin_of(self, name: str) -> tuple[str, str]:
@@ -111,11 +112,6 @@ class _Module:
                         return node.module, alias.name
         module, _, last = name.rpartition(".")
         return module, last
-
-
-def _head_of(file: str) -> str:
-    with open(file, encoding="utf-8", errors="replace") as code:
-        return code.read(LARGEST_SOURCE_BYTES)
 
 
 def _declarations(module: _Module, maker: ast.Call) -> Declarations:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainworthy.facts import notebooks
-from trainworthy.textfile import impostor, read_text
+from trainworthy.textfile import impostor, read_text, refuse_nul_in_code
 from trainworthy.units import MIB, format_size
 
 LARGEST_SOURCE_BYTES = 4 * MIB
@@ -113,9 +113,11 @@ def _is_notebook(path: str) -> bool:
     """A browser may save one as `.ipynb.txt`, and its JSON would parse as Python."""
     if path.endswith(".py") or not os.path.isfile(path):
         return False
+    if path.lower().endswith(".ipynb"):
+        return True
     with open(path, "rb") as file:
         head = file.read(256).decode(errors="ignore").replace("\0", "").lstrip("\ufeff")
-    return path.lower().endswith(".ipynb") or bool(re.match(_NOTEBOOK_START, head))
+    return bool(re.match(_NOTEBOOK_START, head))
 
 
 def parse_file(path: str, is_entry: bool = False) -> tuple[str, ast.Module]:
@@ -127,8 +129,7 @@ def parse_file(path: str, is_entry: bool = False) -> tuple[str, ast.Module]:
     text = raw.decode(errors="replace")
     if words := impostor(text):
         raise ValueError(f"it is {words}")
-    if b"\0" in raw:
-        raise ValueError("it is UTF-16 or holds NUL bytes, and Python reads neither")
+    refuse_nul_in_code(raw)
     if is_entry:
         _refuse_undecodable(raw)
     return text, _parse(raw, compiles=is_entry)

@@ -26,6 +26,7 @@ from trainworthy.launch.reading import (
 from trainworthy.launch.scripts import Script
 from trainworthy.launch.shell import ASSIGNMENT
 from trainworthy.launch.table import Dialect, apply, count
+from trainworthy.textfile import head_of
 
 _MODULES = {  # `python -m` of these is a launcher
     "torch.distributed.run": ["torchrun"],
@@ -153,7 +154,7 @@ def _read_trainer(origin: Setting, words: Words, reading: Reading) -> None:
         return
     module, arguments = module.format(words[0]), list(words[1:])
     package = module.partition(".")[0]
-    if origin.value is None or f"from {package}" in programs.head_of(origin.value):
+    if origin.value is None or f"from {package}" in head_of(origin.value):
         reading.learn("module", module, origin)
     reading.learn("starts_python", True, origin)
     launchers.takes_all_gpus(origin, reading)

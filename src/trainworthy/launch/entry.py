@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 
-from trainworthy.launch import configs, documents, programs
+from trainworthy.launch import configs, documents
 from trainworthy.launch.dialects import AXOLOTL, LLAMA_FACTORY, TRANSFORMERS, TRL
 from trainworthy.launch.flags import Words
 from trainworthy.launch.own_flags import Own, click_options
 from trainworthy.launch.reading import NEEDS_SHELL, Reading, Setting, Settings
+from trainworthy.textfile import head_of
 
 _SOURCE_SIGNS = {  # in a script that takes these settings from its arguments
     r"\b(from|import) llamafactory\b": LLAMA_FACTORY,
@@ -33,7 +34,7 @@ def read_entry(flags: Settings, words: Words, source: str, reading: Reading) -> 
         dialect = packages.get(entry.value.partition(".")[0])
     elif path := reading.find_file(entry, "script"):
         reading.learn("script", path, entry._replace(key=""))
-        code = programs.head_of(path, documents.MOST_BYTES)
+        code = head_of(path, documents.MOST_BYTES)
         dialect = next((each for s, each in _SOURCE_SIGNS.items() if re.search(s, code)), None)
         names = click_options(code)
         if "Parser(" in code:

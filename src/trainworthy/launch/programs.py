@@ -7,9 +7,9 @@ import re
 import shutil
 
 from trainworthy.launch.reading import Reading
+from trainworthy.textfile import head_of
 
 SHELLS = ("sh", "bash", "zsh", "dash", "ksh")
-_HEAD_BYTES = 4096
 
 
 def program_name(word: str) -> str:
@@ -22,14 +22,6 @@ def find_program(word: str, reading: Reading) -> str | None:
     if os.path.dirname(word):
         return shutil.which(os.path.join(os.curdir, reading.path(word)))
     return shutil.which(word, path=reading.environment.get("PATH"))
-
-
-def head_of(path: str, size_bytes: int = _HEAD_BYTES) -> str:
-    try:
-        with open(path, "rb") as file:
-            return file.read(size_bytes).decode(errors="replace")
-    except OSError:
-        return ""
 
 
 def interpreter_of(path: str) -> str | None:

@@ -137,11 +137,8 @@ def _host_memory() -> Callable[[], Reading]:
 
     def read() -> Reading:
         nonlocal high_water
-        resident, earlier, high_water = (
-            process.memory_info().rss,
-            high_water,
-            largest_resident_bytes(),
-        )
+        resident = process.memory_info().rss
+        earlier, high_water = high_water, largest_resident_bytes()
         # The kernel's mark is this window's peak only if it moved in this window.
         peak = max(resident, high_water) if high_water > earlier else None
         return Reading(Gauge(resident, peak), capacity_bytes=capacity_bytes)

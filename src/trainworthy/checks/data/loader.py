@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from trainworthy.checks.data.rows import ROWS, unscanned
+from trainworthy.checks.data.rows import ROWS, no_data, unscanned
 from trainworthy.context import Context
 from trainworthy.facts.dataset_loading import mentions, unless_loads_datasets
 from trainworthy.job import Job
@@ -26,11 +26,7 @@ _QUIRKS = {
 }
 
 
-@check(
-    "data.loader",
-    uses=[ROWS],
-    skip_if=lambda job: unless_loads_datasets(job) if job.data else "no --data was given",
-)
+@check("data.loader", uses=[ROWS], skip_if=lambda job: no_data(job) or unless_loads_datasets(job))
 def loader(job: Job, context: Context) -> Iterator[Outcome]:
     """The job's `load_dataset` can read the files as they were saved.
 

@@ -40,14 +40,14 @@ _REPAIRS = {  # by the words of the problem
 }
 
 
-def _no_data(job: Job) -> str | None:
+def no_data(job: Job) -> str | None:
     return None if job.data else "no --data was given"
 
 
-data_check = partial(check, skip_if=_no_data)
+data_check = partial(check, skip_if=no_data)
 
 
-@check(ROWS, skip_if=lambda job: None if job.launch.eval_data else _no_data(job))
+@check(ROWS, skip_if=lambda job: None if job.launch.eval_data else no_data(job))
 def rows(job: Job, context: Context) -> Iterator[Outcome]:
     """Every row of `--data` can be read, and has the fields and types of the rows around it.
 

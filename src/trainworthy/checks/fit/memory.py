@@ -23,6 +23,7 @@ from trainworthy.facts.frameworks import why_no_step, why_unused, without_collec
 from trainworthy.job import Job
 from trainworthy.outcome import Outcome, failed, skipped, warned
 from trainworthy.registry import check
+from trainworthy.selection import is_named
 
 if TYPE_CHECKING:
     from trainworthy.checks.fit.result import Setting
@@ -44,8 +45,8 @@ def is_planning(job: Job) -> bool:
     return bool(job.target_gpu or job.target_memory) or job.purpose == MEMORY
 
 
-def is_named(job: Job) -> bool:
-    return bool({MEMORY, "fit"} & {*job.select, *job.require})
+def _is_asked_for(job: Job) -> bool:
+    return is_named(MEMORY, job) or is_named("fit", job)
 
 
 def why_no_fit(job: Job) -> str | None:
@@ -193,7 +194,7 @@ def _setting(job: Job, config: Config | None, target: Target, assumed: tuple[str
 
     savers = tuple(unmodelled(job, config))
     may_save_state = bool({*savers} & {*_SAVE_STATE, _NO_LOGITS})
-    return Setting(target, is_planning(job), is_named(job), assumed, savers, may_save_state)
+    return Setting(target, is_planning(job), _is_asked_for(job), assumed, savers, may_save_state)
 
 
 def unmodelled(job: Job, config: Config | None) -> Iterator[str]:

@@ -123,7 +123,6 @@ def _on_each_device(
     measure: Callable[[str, Mapping[str, Any]], dict[str, float]],
     judge: Callable[[Reading, Sequence[Reading]], Outcome],
 ) -> Iterator[Outcome]:
-
     results, readings = context.results("torch.device"), []
     if not results:
         yield skipped("torch.device did not run")
