@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -12,6 +14,7 @@ from trainworthy.cli.parser import Parser, described
 from trainworthy.core.errors import UsageError, did_you_mean
 
 EXIT_USAGE, EXIT_INTERRUPTED = 2, 130
+_GC_THRESHOLD = 50_000  # new objects
 
 # Each is a module here with `add_arguments(parser)` and `run(arguments) -> exit code`.
 COMMANDS = {
@@ -34,6 +37,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name in ("stdin", "stdout", "stderr"):
         if getattr(sys, name) is None:  # closed, as some daemons and schedulers leave them
             setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115
+    # Starting makes many objects and no garbage: spare the searches for it, now and at exit.
+    gc.set_threshold(_GC_THRESHOLD)
+    atexit.register(gc.freeze)
     try:
         return _run(list(sys.argv[1:] if argv is None else argv))
     except UsageError as error:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainworthy.core.errors import UsageError
 from trainworthy.core.job import Job
 from trainworthy.core.outcome import Outcome
+from trainworthy.core.registry import FRAMEWORKS
 from trainworthy.engine.process import Task, WorkerProcess
 from trainworthy.engine.protocol import encode
 from trainworthy.util import pipes
@@ -19,6 +21,11 @@ if TYPE_CHECKING:
     from trainworthy.core.ranks import Rank
 
 _TICK_SECONDS = 0.05
+# What a worker imports while the parent is still planning.
+_PRELOADS = {
+    **{framework: (framework,) for framework in FRAMEWORKS},
+    "tool": ("psutil", "pynvml", "packaging.requirements"),
+}
 
 
 class Pool:
@@ -62,13 +69,19 @@ class Pool:
     def has_worked(self, lane: str) -> bool:
         return lane in self._workers and self._workers[lane].tasks_given > 0
 
-    def reserve(self, lane: str, preload: str | None = None, is_ours: bool = False) -> None:
+    def warm_up(self, lanes: Iterable[str]) -> None:
+        """Start these workers ahead of their first task, which reports any that cannot start."""
+        with suppress(OSError):
+            for lane in lanes:
+                self.start(lane, _PRELOADS.get(lane, ()))
+
+    def reserve(self, lane: str, preload: Sequence[str] = (), is_ours: bool = False) -> None:
         """Start a worker that runs no checks, and so stays when they are done."""
         self._reserved.add(lane)
         self.start(lane, preload, is_ours)
 
-    def start(self, lane: str, preload: str | None = None, is_ours: bool = False) -> None:
-        """Start a lane's worker, which at once imports `preload`. Raises `OSError`."""
+    def start(self, lane: str, preload: Sequence[str] = (), is_ours: bool = False) -> None:
+        """Start a lane's worker, which at once imports the modules `preload`. Raises `OSError`."""
         is_ours = is_ours or lane == "tool"
         setup = encode(
             "setup",

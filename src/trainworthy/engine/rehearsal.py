@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,7 +12,6 @@ from trainworthy.core.errors import UsageError
 from trainworthy.core.job import Job
 from trainworthy.core.listener import Listener
 from trainworthy.core.outcome import Outcome, blocked
-from trainworthy.core.registry import FRAMEWORKS
 from trainworthy.core.report import Result
 from trainworthy.core.selection import is_selected
 from trainworthy.engine.catalog import Catalog
@@ -124,9 +122,7 @@ def _start_later_workers(pool: Pool, steps: list[Step]) -> None:
     if any(limit.limit_bytes - limit.used_bytes < _ROOMY_BYTES for limit in memory_limits()):
         return
     lanes = {step.check.lane for step in steps if not step.settled}
-    with suppress(OSError):  # it is reported when the first task needs the worker
-        for lane in lanes & {"job", "tool", *frameworks_used(pool.job)}:
-            pool.start(lane, preload=lane if lane in FRAMEWORKS else None)
+    pool.warm_up(lanes & {"job", "tool", *frameworks_used(pool.job)})
 
 
 def _early_steps(plan: list[Step]) -> dict[str, Step]:

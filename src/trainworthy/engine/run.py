@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from trainworthy.core.errors import UsageError
@@ -48,9 +47,7 @@ def run_alone(
     try:
         with pool:
             if will_rehearse(job):
-                with suppress(OSError):  # it is reported when the first task needs the worker
-                    pool.start("job")
-                    pool.start("tool")
+                pool.warm_up(("job", "tool"))
                 run_with_rehearsal(pool, find_checks(pool), record, listener, live)
             else:
                 start_workers(pool)
@@ -81,9 +78,9 @@ def start_workers(pool: Pool) -> None:
     """A framework's import is most of a run, so it begins before the plan is even made."""
     job = pool.job
     selected = {name.partition(".")[0] for name in job.select}
-    with suppress(OSError):  # it is reported when the first task needs the worker
-        for name in frameworks_used(job) or FRAMEWORKS:
-            if not job.quick and name not in job.ignore and (name in selected or not selected):
-                pool.start(name, preload=name)
-        pool.start("job")
-        pool.start("tool")
+    frameworks = [
+        name
+        for name in frameworks_used(job) or FRAMEWORKS
+        if not job.quick and name not in job.ignore and (name in selected or not selected)
+    ]
+    pool.warm_up((*frameworks, "tool", "job"))

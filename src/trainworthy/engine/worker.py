@@ -85,14 +85,15 @@ class _Server:
         if os.getpid() == self._pid:
             self._send(encode("variable", name=os.fsdecode(name), value=os.fsdecode(value)))
 
-    def _preload(self, framework: str) -> None:
-        """Import it while the parent plans. The framework's first check reports how that went."""
+    def _preload(self, modules: list[str]) -> None:
+        """Import them while the parent plans. A framework's first check reports how that went."""
         from trainworthy.subjects.script.frameworks_used import load, without_collecting
 
         started = time.perf_counter()
         self._restart_clock()
         with suppress(BaseException), without_collecting():
-            load(framework)
+            for module in modules:
+                load(module)
         faulthandler.cancel_dump_traceback_later()
         self._unclaimed_seconds = time.perf_counter() - started
 

@@ -1,4 +1,3 @@
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -20,7 +19,7 @@ FOOTPRINT = Footprint(15 * GIB, 15 * GIB, 45 * GIB)
     ],
 )
 def test_ram(changes, ranks, gib, status):
-    assert judge_ram(replace(FOOTPRINT, **changes), ranks, gib * GIB).status == status
+    assert judge_ram(FOOTPRINT._replace(**changes), ranks, gib * GIB).status == status
 
 
 @pytest.mark.parametrize(
@@ -33,7 +32,7 @@ def test_ram(changes, ranks, gib, status):
     ],
 )
 def test_disk(changes, gib, status):
-    assert judge_disk(replace(FOOTPRINT, **changes), Path("out"), gib * GIB).status == status
+    assert judge_disk(FOOTPRINT._replace(**changes), Path("out"), gib * GIB).status == status
 
 
 def test_each_model_is_held_to_the_real_output_folder():

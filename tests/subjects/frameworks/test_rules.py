@@ -225,7 +225,7 @@ def test_the_jobs_devices(asked, found, gpus, chosen):
     ],
 )
 def test_an_absent_gpu_names_its_cause(found, visible, cause):
-    search = replace(SEARCH, accelerators=found, visible_devices=visible)
+    search = SEARCH._replace(accelerators=found, visible_devices=visible)
     outcome = device_rules.judge_absence("cuda:3", search)
     assert outcome.status == "fail"
     assert cause in outcome.summary

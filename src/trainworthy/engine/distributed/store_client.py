@@ -40,7 +40,7 @@ class StoreClient:
         self.failure: StoreFailure | None = None
         self.heard_at = 0.0  # whatever was posted before this time has been received
         try:
-            pool.reserve(_LANE, preload="torch")
+            pool.reserve(_LANE, preload=["torch"])
         except OSError as error:
             self.failure = StoreFailure(f"no worker could be started: {error}")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from trainworthy.core.job import Job
 from trainworthy.core.outcome import Outcome
@@ -18,8 +18,7 @@ from trainworthy.subjects.network import hub
 BUILTIN = "a built-in model has no files"
 
 
-@dataclass(frozen=True)
-class Location:
+class Location(NamedTuple):
     """Where the files of one model or adapter are. With neither, they cannot be read."""
 
     folder: Path | None = None
@@ -102,8 +101,7 @@ class Checkpoint:
         return data
 
 
-@dataclass(frozen=True)
-class LoadedConfig:
+class LoadedConfig(NamedTuple):
     """A whole checkpoint whose config the job's transformers has read, from `checkpoint.config`."""
 
     checkpoint: Checkpoint
@@ -123,8 +121,7 @@ class Architecture:
     ignored: int = 0  # saved weights that the text model does not use
 
 
-@dataclass(frozen=True)
-class ScannedValues:
+class ScannedValues(NamedTuple):
     """From `checkpoint.values`, if it found no fault."""
 
     is_complete: bool  # every file was searched for NaN and zeros; pickles are not

@@ -4,12 +4,12 @@ Nothing pickled travels between machines, so each rank rebuilds these from rank 
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from trainworthy.core.outcome import Outcome
 
 
-@dataclass(frozen=True)
-class Session:
+class Session(NamedTuple):
     """All ranks have arrived."""
 
     id: str  # the same on every rank, and new in every run

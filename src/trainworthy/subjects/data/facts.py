@@ -76,8 +76,7 @@ def percent(share: float) -> str:
     return "over 99%" if 0.99 < share < 1 else f"{share:.0%}"
 
 
-@dataclass(frozen=True, kw_only=True)
-class PackedScan:
+class PackedScan(NamedTuple):
     """Files of packed token ids."""
 
     files: int
@@ -163,16 +162,14 @@ class TokenSurvey:
     raised: Tally = field(default_factory=Tally)
 
 
-@dataclass(frozen=True)
-class TokenSurveys:
+class TokenSurveys(NamedTuple):
     """One for each of the job's tokenizers, from `data.tokens`."""
 
     surveys: Sequence[TokenSurvey]
     shapes: Sequence[str]
 
 
-@dataclass(frozen=True)
-class ImageFolder:
+class ImageFolder(NamedTuple):
     """A source that holds images, from `data.images`."""
 
     source: str

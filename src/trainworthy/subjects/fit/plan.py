@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from trainworthy.core.job import Job
 
@@ -18,8 +18,7 @@ if TYPE_CHECKING:
     from trainworthy.subjects.model.media import Media
 
 
-@dataclass(frozen=True)
-class Footprint:
+class Footprint(NamedTuple):
     """What a model takes outside its device, for `fit.ram` and `fit.disk`."""
 
     load_bytes: int

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trainworthy.core.outcome import Outcome, failed, passed
 from trainworthy.subjects.frameworks.devices import (
@@ -27,8 +27,7 @@ _LOWEST_DRIVER = {11: 450, 12: 525, 13: 580}  # by CUDA's major version
 _JETSONS = ((5, 3), (6, 2), (7, 2), (8, 7), (10, 1))  # no other card's machine code runs on these
 
 
-@dataclass(frozen=True, kw_only=True)
-class DeviceSearch:
+class DeviceSearch(NamedTuple):
     """What a framework found, beside what NVML says that there is."""
 
     build: FrameworkBuild

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -63,16 +64,13 @@ class DtypeReadings:
 
 
 # A fact is found by its type, so each dtype's check gives its own.
-@dataclass(frozen=True)
-class Fp32Probe:
+class Fp32Probe(NamedTuple):
     readings: DtypeReadings
 
 
-@dataclass(frozen=True)
-class Bf16Probe:
+class Bf16Probe(NamedTuple):
     readings: DtypeReadings
 
 
-@dataclass(frozen=True)
-class Fp16Probe:
+class Fp16Probe(NamedTuple):
     readings: DtypeReadings

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from typing import NamedTuple
 
 from trainworthy.core.facts import supplied
 from trainworthy.core.outcome import Outcome
 
 
-@dataclass(frozen=True)
-class ImportProblem:
+class ImportProblem(NamedTuple):
     """One fault of the job's imports. The outcome's data hold the same fields, for the report."""
 
     outcome: Outcome
@@ -24,7 +23,7 @@ class ImportProblem:
 
     @classmethod
     def of(cls, outcome: Outcome) -> ImportProblem:
-        names = {field.name for field in fields(cls)} & outcome.data.keys()
+        names = outcome.data.keys() & cls._fields
         return cls(outcome, **{name: outcome.data[name] for name in names})
 
     @property
@@ -36,8 +35,7 @@ class ImportProblem:
         return f"{check_id}:{self.outcome.subject}"
 
 
-@dataclass(frozen=True)
-class JobImports:
+class JobImports(NamedTuple):
     problems: list[ImportProblem]
     packages: list[str]  # the top-level ones that were loaded, outside the standard library
 
@@ -46,8 +44,7 @@ class JobImports:
         return [problem for problem in self.problems if problem.is_failure]
 
 
-@dataclass(frozen=True)
-class BrokenUnusedPackages:
+class BrokenUnusedPackages(NamedTuple):
     """ML packages that do not import, and that the job does not name."""
 
     names: Sequence[str]

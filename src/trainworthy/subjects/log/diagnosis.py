@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from trainworthy.core.facts import supplied
 from trainworthy.subjects.log.known_errors import KnownError
@@ -52,16 +53,14 @@ class Cause:
         return None if self.known is None or self.known.family == "code-error" else self.known
 
 
-@dataclass(frozen=True)
-class LogFinding:
+class LogFinding(NamedTuple):
     cause: Cause
     log: str
     line: int
 
 
 @supplied("needs a log; run `trainworthy diagnose LOG`")
-@dataclass(frozen=True, kw_only=True)
-class Diagnosis:
+class Diagnosis(NamedTuple):
     lines: int
     last_step: int | None
     failure: LogFinding | None = None

@@ -1,6 +1,6 @@
 """The services that a job logs in to, and how to log in to each."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from trainworthy.core.job import Job
 
@@ -9,8 +9,7 @@ HUB_FIX = "run hf auth login, or set HF_TOKEN, with a token that may write"
 WANDB_FIX = "run wandb login, or set WANDB_API_KEY; WANDB_MODE=offline needs no key"
 
 
-@dataclass(frozen=True)
-class Login:
+class Login(NamedTuple):
     """The job has a secret for this service. The secret itself stays where it is."""
 
     service: str

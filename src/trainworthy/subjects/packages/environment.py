@@ -1,10 +1,9 @@
 """The job's interpreter and its packages, as facts for other checks."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class JobPython:
+class JobPython(NamedTuple):
     executable: str
     version: str
     implementation: str
@@ -15,6 +14,5 @@ class JobPython:
     frameworks: list[str]  # those that are installed
 
 
-@dataclass(frozen=True)
-class PackageVersions:
+class PackageVersions(NamedTuple):
     by_name: dict[str, str]  # by normalized name

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from trainworthy.core.job import Job
 from trainworthy.core.outcome import Outcome
@@ -22,8 +22,7 @@ if TYPE_CHECKING:
 NONE_NAMED = "no --tokenizer and no --model that has one"
 
 
-@dataclass(frozen=True, kw_only=True)
-class LoadedTokenizer:
+class LoadedTokenizer(NamedTuple):
     """A tokenizer that loads and encodes text, from `tokenizer.load`.
 
     Its subject is `--tokenizer`, or else the model whose own it is.
@@ -51,8 +50,7 @@ class LoadedTokenizer:
         return replace(outcome, status="warn") if is_doubtful else outcome
 
 
-@dataclass(frozen=True)
-class ControlTokens:
+class ControlTokens(NamedTuple):
     """From `tokenizer.control`."""
 
     ids: Mapping[str, int]  # each string is proven to give its id when it is parsed

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from trainworthy.core.facts import supplied
 from trainworthy.subjects.log.diagnosis import Cause
 from trainworthy.subjects.watch.alert import Alert
 
 
-@dataclass(frozen=True)
-class Checkpoint:
+class Checkpoint(NamedTuple):
     path: str
     step: int
 
 
 @supplied("needs a run; start one with `trainworthy watch -- COMMAND`")
-@dataclass(frozen=True, kw_only=True)
-class WatchedRun:
+class WatchedRun(NamedTuple):
     exit_code: int  # negative for a signal
     steps: int
     alerts: tuple[Alert, ...] = ()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -36,8 +35,7 @@ _QUANTIZED = {
 }
 
 
-@dataclass(frozen=True)
-class ExtensionSetup:
+class ExtensionSetup(NamedTuple):
     """What decides whether an extension can be tried."""
 
     device: str | None  # the first usable one

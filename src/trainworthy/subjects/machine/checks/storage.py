@@ -4,9 +4,8 @@ import errno
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainworthy.core.context import Context
 from trainworthy.core.job import Job
@@ -105,8 +104,7 @@ def _free_inodes(folder: Path) -> str:
     return f"delete small files on that disk; this counts them: {count}"
 
 
-@dataclass(frozen=True)
-class TempFolder:
+class TempFolder(NamedTuple):
     """The folder that `tempfile` will choose for the job."""
 
     path: Path
