@@ -19,13 +19,16 @@ MAX_MESSAGE = 20_000
 exiting: Signal[[]] = Signal()  # once, as the process ends in any orderly way
 crashing: Signal[[]] = Signal()  # just before a `Crash` is sent
 _reported: list[BaseException] = []
+_reports_exits = False
 
 
 def install(reports_exits: bool = False) -> None:
     """With `reports_exits`, a failing `sys.exit` after the first step is a crash at its line."""
+    global _reports_exits
+    _reports_exits = reports_exits
     hooks.wrap(sys, "excepthook", _excepthook)
     for owner, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit")):
-        hooks.wrap(owner, name, _give_up if reports_exits else _exit)
+        hooks.wrap(owner, name, _exit)
     hooks.when_imported("multiprocessing.process", _patch_multiprocessing)
     atexit.register(_at_exit)
 
@@ -115,18 +118,13 @@ def _excepthook(hook: Callable[..., None], kind: Any, error: BaseException, trac
     hook(kind, error, traceback)
 
 
-@hooks.entry_point
 def _exit(leave: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-    error = sys.exc_info()[1]
-    if isinstance(error, Exception) and any((*arguments, *keywords.values())):
-        report(error)
+    if any(codes := (*arguments, *keywords.values())):
+        if isinstance(error := sys.exc_info()[1], Exception):
+            report(error)
+        elif _reports_exits and progress.steps:
+            report(SystemExit(*codes))
     return leave(*arguments, **keywords)
-
-
-def _give_up(leave: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-    if progress.steps and any(arguments) and not isinstance(sys.exc_info()[1], Exception):
-        report(SystemExit(*arguments))
-    return _exit(leave, *arguments, **keywords)
 
 
 def _patch_multiprocessing(process: ModuleType) -> None:

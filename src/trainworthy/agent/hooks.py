@@ -116,6 +116,10 @@ class Signal(Generic[P]):
     def connect(self, listener: Callable[P, object]) -> None:
         self.listeners.append(listener)
 
+    def disconnect(self, listener: Callable[P, object]) -> None:
+        """It may be gone already, as when a listener disconnects itself and then raises."""
+        self.listeners = [other for other in self.listeners if other != listener]
+
     @entry_point
     def send(self, *arguments: P.args, **keywords: P.kwargs) -> None:
         if not is_compiling() and self.listeners and get_ident() not in _paused_threads:
@@ -127,7 +131,7 @@ class Signal(Generic[P]):
             try:
                 listener(*arguments, **keywords)
             except Exception as error:
-                self.listeners.remove(listener)
+                self.disconnect(listener)
                 report_fault(listener.__module__.partition(".")[2], error)
 
     def _call(self, arguments: Any) -> None:

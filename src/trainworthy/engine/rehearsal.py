@@ -19,11 +19,10 @@ from trainworthy.engine.plan import Step, make_plan
 from trainworthy.engine.pool import Pool
 from trainworthy.engine.record import Record
 from trainworthy.engine.scheduler import Scheduler
-from trainworthy.subjects.rehearsal.results import NOT_RUN, Rehearsal
+from trainworthy.subjects.rehearsal.results import NOT_RUN, RUN, Rehearsal
 from trainworthy.subjects.script.frameworks_used import frameworks_used
 from trainworthy.util.units import GIB
 
-RUN = "rehearsal.run"
 _EARLY_GROUPS = ("facts", "machine", "gpu", "packages")
 _WAIT_FOR_REHEARSAL = ("machine.disk", "machine.artifact", "machine.shm", "machine.launch")
 # A job that is started on such a GPU could take its memory from another, or hang in the driver.

@@ -325,6 +325,47 @@ def test_the_ways_to_write_a_jax_step():
     assert [log.window.loss for log in logs[::2]] == list(loops.values())
 
 
+JAX_LIBRARIES = """
+import os
+os.environ["JAX_NUM_CPU_DEVICES"] = "2"
+import equinox as eqx, jax, optax
+from flax import nnx
+def error(w):
+    return ((w - 1) ** 2).mean()
+def descend(w, differentiate=jax.value_and_grad):
+    loss, gradient = differentiate(error)(w)
+    return w - 0.1 * gradient, loss
+def update(model, optimizer):
+    loss, gradients = nnx.value_and_grad(lambda model: error(model.bias[...]))(model)
+    optimizer.update(model, gradients)
+    return loss
+for number, (start, loop) in enumerate(LOOPS):
+    if not os.fork():
+        os.environ["RANK"] = str(number)
+        w, model = jax.numpy.zeros((2, 4)), nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+        optimizer, step = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param), eval(start)
+        for _ in range(10):
+            exec(loop)
+        os._exit(0)
+    os.wait()
+"""
+
+
+def test_steps_under_pmap_flax_and_equinox():
+    loops = [
+        ("jax.pmap(descend)", "w, loss = step(w)"),
+        ("nnx.jit(update)", "step(model, optimizer)"),
+        ("eqx.filter_jit(descend)", "w, loss = step(w, eqx.filter_value_and_grad)"),
+        ("eqx.filter_pmap(descend)", "w, loss = step(w)"),
+        ("eqx.filter_value_and_grad(error)", "w -= step(w)[1]"),
+        ("eqx.filter_jit(error)", "step(w)"),  # no step
+    ]
+    Path("train.py").write_text(f"LOOPS = {loops}{JAX_LIBRARIES}")
+    logs = [event for event in agent_events() if isinstance(event, Logged)]
+    assert [(log.rank, log.step) for log in logs] == [(n, s) for n in range(5) for s in (1, 10)]
+    assert [log.window.loss for log in logs[::2]] == [1] * 5
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "compiled",

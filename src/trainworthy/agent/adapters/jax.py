@@ -20,7 +20,6 @@ _NOT_WEIGHTS = re.compile(
 
 state_updated: Signal[[Site, list[Any]]] = Signal()  # the arrays of floats that were fed back
 _differentiates = False
-_counts: dict[int, int] = {}  # the steps of each NNX optimizer
 
 
 def install() -> None:
@@ -40,21 +39,25 @@ def _differentiate(transform: Callable[..., Any], /, *arguments: Any, **keywords
 
 
 def _note(site: Site, value: Any) -> None:
-    if not _differentiates or _NOT_WEIGHTS.search(site.name):
-        return
+    if _differentiates and not _NOT_WEIGHTS.search(site.name) and (weights := floats_in(value)):
+        note_update(site, weights, site)
+
+
+def floats_in(tree: Any) -> list[Any]:
+    """Return the arrays of floats in a pytree; none while it is being traced."""
     jax = sys.modules["jax"]
-    if type(value).__module__.startswith("flax.nnx") and hasattr(value, "step"):
-        count = value.step[...]
-        if isinstance(count, jax.core.Tracer) or _counts.get(id(value), 0) == int(count):
-            return
-        _counts[id(value)], value = int(count), sys.modules["flax.nnx"].state(value)
-    leaves = [leaf for leaf in jax.tree_util.tree_leaves(value) if isinstance(leaf, jax.Array)]
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
-        return
-    if weights := [
-        leaf for leaf in leaves if jax.dtypes.issubdtype(leaf.dtype, jax.numpy.floating)
-    ]:
-        with hooks.on_the_jobs_clock():
-            jax.block_until_ready(weights)
-        state_updated.relay(site, weights)
-        progress.count_update(site)
+    try:
+        arrays = [leaf for leaf in jax.tree_util.tree_leaves(tree) if isinstance(leaf, jax.Array)]
+    except (TypeError, ValueError):  # it is no pytree, such as a dict whose keys cannot be sorted
+        return []
+    if any(isinstance(array, jax.core.Tracer) for array in arrays):
+        return []
+    return [array for array in arrays if jax.dtypes.issubdtype(array.dtype, jax.numpy.floating)]
+
+
+def note_update(site: Site, arrays: list[Any], updater: object) -> None:
+    with hooks.on_the_jobs_clock():
+        sys.modules["jax"].block_until_ready(arrays)
+    if arrays:
+        state_updated.relay(site, arrays)
+    progress.count_update(updater)

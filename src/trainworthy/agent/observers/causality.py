@@ -22,10 +22,9 @@ from .events import Causality
 
 _STEPS = 3  # in which to find a batch that tells
 _MIN_POSITIONS = 6
-# Sharded layers gather their weights; experts share a capacity; an autoencoder sees all by design.
-_NOT_PROBED = re.compile(
-    r"FullySharded|FSDP|DeepSpeed|Parallel|(?i:moe|expert|vae|autoenc|latent|logvar)"
-)
+_GATHERS_WEIGHTS = re.compile(r"Sharded|FSDP|DeepSpeed")  # with a collective, in every call
+# Parallel layers need their peers; experts share a capacity; an autoencoder sees all by design.
+_NOT_PROBED = re.compile(r"Parallel|(?i:moe|expert|vae|autoenc|latent|logvar)")
 
 
 @dataclass
@@ -89,11 +88,9 @@ def _probe() -> None:
     found = [match for use in call.labels for match in _alignments(call, use)] if call else []
     if not call or not found:
         return
-    _is_done, model = True, call.model
-    while inner := [model._modules[n] for n in ("module", "_orig_mod") if n in model._modules]:
-        if "Sharded" in type(model).__name__ or "DeepSpeed" in type(model).__name__:
-            return
-        model = inner[0]
+    _is_done, model = True, tensors.unwrapped(call.model)
+    if any(_GATHERS_WEIGHTS.search(type(layer).__name__) for layer in call.model.modules()):
+        return
     names = [f"{name} {type(layer).__name__}" for name, layer in model.named_modules()]
     is_split = any(hasattr(parameter, "placements") for parameter in model.parameters())
     if is_split or any(map(_NOT_PROBED.search, names)):

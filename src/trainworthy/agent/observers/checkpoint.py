@@ -16,6 +16,7 @@ from .. import channel, hooks, torch_hooks
 from ..events import Frame
 from ..frames import user_line
 from ..progress import progress
+from ..rehearse import optimizers
 from ..rehearse.options import Options
 from . import tensors
 from .events import CheckpointSeen
@@ -38,13 +39,13 @@ def install(options: Options) -> None:
 
 def _note_first_weights(optimizer: Any) -> None:
     if progress.steps < 2:
-        new = [p for p in tensors.parameters_of(optimizer) if id(p) not in _first]
+        new = [p for p in optimizers.parameters_of(optimizer) if id(p) not in _first]
         _first.update(zip(map(id, new), tensors.checksums(new), strict=True))
 
 
 def _note_layer(layer: Any, arguments: Any) -> None:
     if progress.steps:
-        torch_hooks.layer_started.listeners.remove(_note_layer)
+        torch_hooks.layer_started.disconnect(_note_layer)
     elif _drawn:
         _used.update(map(id, layer.parameters(recurse=False)))
 
@@ -80,7 +81,7 @@ def _examine(saved: Any, where: Any) -> None:
     _seen.add(key)
     values = list(tensors.tensors_in(saved))
     contents = set(zip((t.numel() for t in values), tensors.checksums(values), strict=True))
-    held = [p for key, p in tensors.held_parameters().items() if key in _first]
+    held = [p for key, p in optimizers.held_parameters().items() if key in _first]
     moved = [
         (p, total)
         for p, total in zip(held, tensors.checksums(held), strict=True)

@@ -36,7 +36,7 @@ def install() -> None:
 def _wrap(model: Any, arguments: Any, keywords: Any) -> None:
     if model.training or progress.activity != "evaluate" or not progress.steps:
         return
-    torch_hooks.forward_started.listeners.remove(_wrap)
+    torch_hooks.forward_started.disconnect(_wrap)
     layers = list(model.modules())
     is_compiled = any("_orig_mod" in m._modules or m._compiled_call_impl for m in layers)
     # A layer that is left in train mode is meant to be, as in Monte Carlo dropout.
@@ -69,5 +69,5 @@ def _watching(name: str) -> Callable[..., Any]:
 def _report(name: str) -> None:
     line = user_line()
     if not (line and re.search(r"training *= *True", getline(line.file, line.line))):
-        _dropping.listeners.clear()
+        _dropping.disconnect(_report)
         channel.emit(DropoutInEval(function=name, line=line))

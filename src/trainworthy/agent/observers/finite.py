@@ -10,6 +10,7 @@ from .. import channel, torch_hooks
 from ..adapters.jax import state_updated
 from ..frames import user_line
 from ..progress import progress
+from ..rehearse import optimizers
 from ..rehearse.options import Options
 from ..skip.sites import Site
 from . import tensors
@@ -49,7 +50,7 @@ def _check_loss(loss: Any) -> None:
 
 def _check_gradients(optimizer: Any) -> None:
     global _masks
-    parameters = tensors.parameters_of(optimizer)
+    parameters = optimizers.parameters_of(optimizer)
     if _masks is None:
         _masks = set(map(id, _broken(parameters, parameters)))
     # A fused optimizer is stepped with a scaler's overflow, and drops the step itself.
@@ -60,7 +61,7 @@ def _check_gradients(optimizer: Any) -> None:
 
 
 def _check_weights(optimizer: Any) -> None:
-    parameters = [p for p in tensors.parameters_of(optimizer) if id(p) not in (_masks or ())]
+    parameters = [p for p in optimizers.parameters_of(optimizer) if id(p) not in (_masks or ())]
     if _is_due() and (broken := _broken(parameters, parameters)):
         _report("weight", tensors.named(broken))
 

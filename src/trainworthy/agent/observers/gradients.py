@@ -14,6 +14,7 @@ from ..events import Frame
 from ..frames import user_line
 from ..hooks import Signal
 from ..progress import progress
+from ..rehearse import optimizers
 from ..rehearse.options import Options
 from . import tensors
 from .events import GradientFault
@@ -65,7 +66,7 @@ def _before_backward(loss: Any) -> None:
 def _before_update(optimizer: Any) -> None:
     # A scaler hands its scale to a fused optimizer, which unscales as it steps.
     is_fused = getattr(optimizer, "found_inf", None) is not None
-    if len(tensors.made_at) == 1 and not is_fused and _are_scaled():
+    if len(optimizers.made_at) == 1 and not is_fused and _are_scaled():
         _sight("stepped-scaled", user_line(), [])
 
 
@@ -81,7 +82,7 @@ def _after_update(optimizer: Any) -> None:
         _sight("discarded", probe.last_backward, [])
     if progress.steps < tensors.WATCHED_STEPS:
         # The last has a gradient in every pass more surely than an embedding or an expert.
-        candidates = reversed(tensors.parameters_of(optimizer))
+        candidates = reversed(optimizers.parameters_of(optimizer))
         chosen = next((p for p in candidates if tensors.has_gradient([p])), None)
         if chosen is not None:
             _probes[optimizer] = _Probe(chosen, tensors.checksums([chosen.grad])[0])
@@ -98,7 +99,7 @@ def _note_clip(max_norm: Any) -> None:
         return
     is_in_time = progress.backwards > _backwards_at_step
     _has_clipped_in_time |= is_in_time
-    if not _has_clipped_in_time and progress.steps and len(tensors.made_at) == 1:
+    if not _has_clipped_in_time and progress.steps and len(optimizers.made_at) == 1:
         _sight("clipped-early", user_line(), [])
     elif is_in_time and _are_scaled():
         _sight("clipped-scaled", user_line(), [])

@@ -14,7 +14,7 @@ from ..events import Frame
 from ..frames import is_user_file, stack_of, user_line
 from ..hooks import Signal
 from ..progress import progress
-from ..rehearse import phases
+from ..rehearse import optimizers, phases
 from ..rehearse.options import Options
 from ..skip import marks, probes
 from . import dropout, tensors
@@ -64,8 +64,7 @@ def _train(train: Callable[..., Any], module: Any, /, *arguments: Any, **keyword
 
 def _history_of(model: Any) -> _History:
     """The same for a model and for DistributedDataParallel or torch.compile around it."""
-    while inner := [model._modules[n] for n in ("module", "_orig_mod") if n in model._modules]:
-        model = inner[0]
+    model = tensors.unwrapped(model)
     return _histories.setdefault(model, _History()) if isinstance(model, Hashable) else _History()
 
 
@@ -106,7 +105,7 @@ def _note_evaluation_in_train_mode(model: Any, history: _History) -> None:
     # `train()` just before asks for it, as Monte Carlo dropout and BatchNorm's recalibration do.
     is_asked_for = history.switched_step == progress.steps or _is_inside("update_bn")
     is_named = _is_inside(_EVALUATES, True)
-    if is_asked_for or (len(tensors.made_at) > 1 and not is_named):  # a GAN draws its samples so
+    if is_asked_for or (len(optimizers.made_at) > 1 and not is_named):  # a GAN draws its samples so
         return
     # A pass with no gradient in every step is part of the step, as pseudo-labels and targets are.
     if progress.steps < 4:
@@ -121,14 +120,14 @@ def _confirm_training(loss: Any) -> None:
     """An evaluation that merely lacks `no_grad` is followed by no backward pass of its own."""
     for model, finding in _awaiting_backward:
         # A GAN may hold one model in eval mode while it trains the other.
-        is_alone = len(tensors.made_at) == 1 or not any(m.training for m in tensors.models.values())
-        if not model.training and is_alone:
+        is_any_training = any(other.training for other in tensors.models.values())
+        if not model.training and (len(optimizers.made_at) == 1 or not is_any_training):
             _report(finding)
     _awaiting_backward.clear()
 
 
 def _is_trained(model: Any) -> bool:
-    held = tensors.held_parameters()
+    held = optimizers.held_parameters()
     return any(id(p) in held and p.requires_grad for p in model.parameters())
 
 

@@ -11,6 +11,7 @@ from .. import channel, torch_hooks
 from ..events import Frame
 from ..frames import user_line
 from ..progress import progress, step_ended
+from ..rehearse import optimizers
 from ..rehearse.options import Options
 from . import tensors
 from .events import Coverage
@@ -44,7 +45,7 @@ def install(options: Options) -> None:
 
 def _note_layer(layer: Any, arguments: Any) -> None:
     if progress.steps:
-        torch_hooks.layer_started.listeners.remove(_note_layer)
+        torch_hooks.layer_started.disconnect(_note_layer)
     elif sys.modules["torch"].is_grad_enabled() and not progress.backwards:
         for parameter in layer.parameters(recurse=False):
             _State.layers.append((weakref.ref(parameter), user_line()))
@@ -72,23 +73,24 @@ def _note_reached(leaves: Any) -> None:
 
 
 def _before_update(optimizer: Any) -> None:
-    if optimizer not in _seen_optimizers and (parameters := tensors.parameters_of(optimizer)):
+    if optimizer not in _seen_optimizers and (parameters := optimizers.parameters_of(optimizer)):
         _seen_optimizers.add(optimizer)
         # Where the weights were set anew, as between folds, a new optimizer is right.
         if _State.last_after.get(id(parameters[0])) == tensors.checksums(parameters[:1])[0]:
-            _State.remade[tensors.made_at.get(optimizer), id(parameters[0])] += not optimizer.state
+            line = optimizers.made_at.get(optimizer)
+            _State.remade[line, id(parameters[0])] += not optimizer.state
 
 
 def _after_update(optimizer: Any) -> None:
-    first = tensors.parameters_of(optimizer)[:1]
+    first = optimizers.parameters_of(optimizer)[:1]
     if first and any(optimizer.state.values()) and progress.steps < tensors.WATCHED_STEPS:
         _State.last_after[id(first[0])] = tensors.checksums(first)[0]
 
 
 def _report() -> None:
-    if not 2 <= progress.steps <= tensors.WATCHED_STEPS or not tensors.made_at:
+    if not 2 <= progress.steps <= tensors.WATCHED_STEPS or not optimizers.made_at:
         return
-    held, names = tensors.held_parameters(), tensors.names()
+    held, names = optimizers.held_parameters(), tensors.names()
     _State.held |= held.keys()
     reached = {key: p for key, ref in _State.reached.items() if (p := ref()) is not None}
     loose = [p for key, p in reached.items() if key not in _State.held and p.requires_grad]
@@ -98,7 +100,7 @@ def _report() -> None:
     loose = [p for p in loose if id(p) not in exempt and tensors.local(p) is not None]
     cut_off = _cut_off(held)
     coverage = Coverage(
-        line=next(iter(tensors.made_at.values()), None),
+        line=next(iter(optimizers.made_at.values()), None),
         trained=len(reached.keys() & _State.held),
         unheld=[names[id(p)] for p in loose if id(p) in names],
         unregistered=tensors.named(p for p in loose if id(p) not in names),

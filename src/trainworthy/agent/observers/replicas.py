@@ -10,6 +10,7 @@ from typing import Any
 from .. import channel, hooks, torch_hooks
 from ..frames import user_line
 from ..progress import progress, step_ended
+from ..rehearse import optimizers
 from ..rehearse.options import Options
 from . import collectives, tensors
 from .events import Replica, Weight
@@ -48,7 +49,7 @@ def _count(name: str, collective: Any, arguments: Any, keywords: Any) -> None:
 
 def _note_first_weights(optimizer: Any) -> None:
     if channel.world_size() > 1 and not progress.steps:
-        parameters = tensors.parameters_of(optimizer)
+        parameters = optimizers.parameters_of(optimizer)
         _before.update(zip(map(id, parameters), tensors.checksums(parameters), strict=True))
 
 
@@ -63,7 +64,7 @@ def _report() -> None:
     wrapped = {id(p) for wrapper in wrappers for p in wrapper.parameters()}
     is_sharded = any(_shards(layer) for layer in layers) or len(wrappers) < len(_wrappers)
     norms = {id(p) for m in layers if "Norm" in type(m).__name__ for p in m.parameters(False)}
-    names, held = tensors.names(), tensors.held_parameters()
+    names, held = tensors.names(), optimizers.held_parameters()
     own = {key: held[key] for key in _before if key in held and key in names}
     own = {k: p for k, p in own.items() if names[k] not in ignored and not hasattr(p, "placements")}
     own = dict(list(own.items())[:_MAX_WEIGHTS])

@@ -14,7 +14,7 @@ from ..events import Frame
 from ..frames import innermost_user_frame, user_line
 from ..hooks import Signal
 from ..progress import progress
-from ..rehearse import audit, phases
+from ..rehearse import audit, optimizers, phases
 from ..rehearse.options import Options
 from ..skip import schedulers
 from . import tensors
@@ -112,7 +112,7 @@ def _before_first_update(optimizer: Any) -> None:
         return
     running = set(_counters_in_use())
     saved_step = next((n for n in _state.counters if running & {n, n + 1, n + 2}), None)
-    parameters = tensors.parameters_of(optimizer)
+    parameters = optimizers.parameters_of(optimizer)
     own = _contents(parameters) if _state.contents else set()
     is_comparable = {size for size, _ in own} <= {size for size, _ in _state.contents}
     is_cast = any(str(parameter.dtype) != "torch.float32" for parameter in parameters)

@@ -13,6 +13,7 @@ from .. import channel, crashes, torch_hooks
 from ..events import Frame
 from ..frames import user_line
 from ..progress import progress
+from ..rehearse import optimizers
 from ..rehearse.options import Options
 from ..skip import schedulers
 from . import tensors
@@ -42,7 +43,7 @@ def install(options: Options) -> None:
 
 
 def _note_update(optimizer: Any) -> None:
-    rates, known = tensors.rates_of(optimizer), schedulers.outermost()
+    rates, known = optimizers.rates_of(optimizer), schedulers.outermost()
     if not rates or (optimizer not in _watches and len(_all) >= 16):
         return
     own = [scheduler for scheduler in known if _innermost(scheduler.optimizer) is optimizer]

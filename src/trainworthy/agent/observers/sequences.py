@@ -29,7 +29,7 @@ def _note_batch(epoch: feeds.Epoch, batch: Any) -> None:
 def _note_layer(layer: Any, arguments: Any) -> None:
     nn = sys.modules["torch"].nn
     if progress.backwards:
-        torch_hooks.layer_started.listeners.remove(_note_layer)
+        torch_hooks.layer_started.disconnect(_note_layer)
     elif isinstance(layer, nn.RNNBase | nn.MultiheadAttention) and not layer.batch_first:
         given = tensors.local(arguments[0]) if arguments else None
         if given is None or given.ndim != 3:

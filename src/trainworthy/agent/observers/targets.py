@@ -43,7 +43,7 @@ def is_watching() -> bool:
 def _note_layer(layer: Any, arguments: Any) -> None:
     global _has_seen_embedding
     if progress.steps >= 4 or not is_watching():
-        torch_hooks.layer_started.listeners.remove(_note_layer)
+        torch_hooks.layer_started.disconnect(_note_layer)
     elif arguments and _is_embedding(layer) and (ids := tensors.local(arguments[0])) is not None:
         _has_seen_embedding = True
         used.relay(Use("id", ids, layer.num_embeddings))

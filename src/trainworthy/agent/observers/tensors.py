@@ -12,8 +12,7 @@ from types import FrameType
 from typing import Any
 
 from .. import torch_hooks
-from ..events import Frame
-from ..frames import innermost_user_frame, user_line
+from ..frames import innermost_user_frame
 
 MAX_NODES = 50_000
 WATCHED_STEPS = 40  # the observers that read every weight stop after so many real steps
@@ -23,13 +22,11 @@ _RESHAPES = (
 )
 
 models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # outermost ones
-made_at: weakref.WeakKeyDictionary[Any, Frame | None] = weakref.WeakKeyDictionary()  # optimizers
 
 
 @cache
 def install() -> None:
     torch_hooks.forward_started.connect(_note_model)
-    torch_hooks.optimizer_made.connect(_note_optimizer)
 
 
 def _note_model(module: Any, arguments: Any, keywords: Any) -> None:
@@ -37,22 +34,11 @@ def _note_model(module: Any, arguments: Any, keywords: Any) -> None:
         models[id(module)] = module
 
 
-def _note_optimizer(optimizer: Any) -> None:
-    if type(optimizer).__hash__ is not None:
-        made_at[optimizer] = user_line()
-
-
-def parameters_of(optimizer: Any) -> list[Any]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def held_parameters() -> dict[int, Any]:
-    return {id(p): p for optimizer in list(made_at) for p in parameters_of(optimizer)}
-
-
-def rates_of(optimizer: Any) -> list[float]:
-    rates = (group.get("lr") for group in optimizer.param_groups)
-    return [float(rate) for rate in rates if rate is not None]
+def unwrapped(model: Any) -> Any:
+    """Return the model inside any DistributedDataParallel, DeepSpeed engine or torch.compile."""
+    while inner := [model._modules[n] for n in ("module", "_orig_mod") if n in model._modules]:
+        model = inner[0]
+    return model
 
 
 def names() -> dict[int, str]:

@@ -11,6 +11,7 @@ from .. import channel, crashes, torch_hooks
 from ..adapters.jax import state_updated
 from ..frames import user_line
 from ..progress import progress, step_ended
+from ..rehearse import optimizers
 from ..rehearse.options import Options
 from ..skip.sites import Site
 from . import tensors
@@ -58,16 +59,16 @@ def install(options: Options) -> None:
 
 def _watch_of(optimizer: Any) -> _Watch:
     if optimizer not in _watches:
-        parameters = tensors.parameters_of(optimizer)
+        parameters = optimizers.parameters_of(optimizer)
         dtype = str(parameters[0].dtype).removeprefix("torch.") if parameters else ""
-        line, first = tensors.made_at.get(optimizer), tensors.checksums(parameters)
+        line, first = optimizers.made_at.get(optimizer), tensors.checksums(parameters)
         _watches[optimizer] = _Watch(type(optimizer).__name__, line, first, dtype)
     return _watches[optimizer]
 
 
 def _after_backward(loss: Any) -> None:
-    for optimizer in list(tensors.made_at) if progress.steps < tensors.WATCHED_STEPS else ():
-        watch, parameters = _watch_of(optimizer), tensors.parameters_of(optimizer)
+    for optimizer in list(optimizers.made_at) if progress.steps < tensors.WATCHED_STEPS else ():
+        watch, parameters = _watch_of(optimizer), optimizers.parameters_of(optimizer)
         if not watch.facts.had_gradient:
             is_reached = any(parameter.grad is not None for parameter in parameters)
             watch.note(
@@ -81,8 +82,8 @@ def _before_update(optimizer: Any) -> None:
     if watch.facts.changed:
         _note_stall(watch, optimizer)
         return
-    parameters, facts = tensors.parameters_of(optimizer), watch.facts
-    rates = tensors.rates_of(optimizer)
+    parameters, facts = optimizers.parameters_of(optimizer), watch.facts
+    rates = optimizers.rates_of(optimizer)
     has_rate, has_gradient = not rates or any(rates), tensors.has_gradient(parameters)
     watch.before, watch.is_live = tensors.checksums(parameters), has_rate and has_gradient
     watch.note(
@@ -96,7 +97,7 @@ def _before_update(optimizer: Any) -> None:
 def _note_stall(watch: _Watch, optimizer: Any) -> None:
     """A model that is replaced or frozen on the way leaves its optimizer no gradient."""
     facts = watch.facts
-    if all(p.grad is None for p in tensors.parameters_of(optimizer)):
+    if all(p.grad is None for p in optimizers.parameters_of(optimizer)):
         start = facts.stalled_from if facts.stalled_steps else progress.step + 1
         watch.note(stalled_steps=facts.stalled_steps + 1, stalled_from=start)
     else:
@@ -108,7 +109,7 @@ def _note_stall(watch: _Watch, optimizer: Any) -> None:
 def _after_update(optimizer: Any) -> None:
     watch = _watch_of(optimizer)
     if not watch.facts.changed and progress.steps < tensors.WATCHED_STEPS:
-        after = tensors.checksums(tensors.parameters_of(optimizer))
+        after = tensors.checksums(optimizers.parameters_of(optimizer))
         changed = int(watch.is_live and after != watch.before)
         watch.note(changed=changed, is_moved=after != watch.first, backwards=progress.backwards)
         channel.emit(watch.facts)
@@ -118,7 +119,7 @@ def _report_idle() -> None:
     """An optimizer that never steps sends nothing by itself."""
     for optimizer, watch in list(_watches.items()) if progress.steps < 8 else ():
         if not watch.facts.steps and not isinstance(optimizer, Site):
-            now = tensors.checksums(tensors.parameters_of(optimizer))
+            now = tensors.checksums(optimizers.parameters_of(optimizer))
             watch.note(is_moved=now != watch.first, backwards=progress.backwards)
             channel.emit(watch.facts)
 

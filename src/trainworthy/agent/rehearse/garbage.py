@@ -25,7 +25,9 @@ def install() -> None:
 
 def _collect_as_usual(*_: object) -> None:
     """From here on garbage may hold tensors, and the peak must be the real run's."""
-    if gc.get_threshold()[0] == _START_THRESHOLD:
+    torch_hooks.forward_started.disconnect(_collect_as_usual)
+    step_ended.disconnect(_collect_as_usual)
+    if gc.get_threshold()[0] == _START_THRESHOLD:  # or the job has set its own
         gc.set_threshold(_usual_threshold)
 
 

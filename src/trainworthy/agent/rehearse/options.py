@@ -11,7 +11,7 @@ from typing import Literal
 class Options:
     budget_seconds: float
     is_full: bool = False
-    skipping: Literal["all", "epochs"] = "all"
+    skipping: Literal["all", "epochs"] = "all"  # epochs: skip only within them, and visit each save
     real_steps: int = 4  # before the first skip: enough for a step time, and for the silent faults
     cuts_evaluation: bool = True
     named_files: Sequence[str] = ()  # in which an earlier run found a loop

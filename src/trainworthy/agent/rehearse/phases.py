@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import time
-import weakref
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -16,7 +15,7 @@ from ..skip import driver, loaders, probes
 from ..skip.events import LoopPlace
 from ..skip.followers import Sequence
 from ..skip.loops import Loop, sequences_of
-from . import audit
+from . import audit, optimizers
 from .events import Context, Halted, Phase, Reached, Saved
 from .options import Options
 
@@ -27,7 +26,6 @@ CHECKPOINT_SUFFIXES = (
 _STEPS_AFTER_RESUME = 2
 _MAX_ACCUMULATION = 1024
 
-optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
 _reached: set[Phase] = set()
 
 
@@ -44,7 +42,6 @@ class _State:
 
 
 def install(options: Options) -> None:
-    torch_hooks.optimizer_made.connect(_note_optimizer)
     torch_hooks.update_ended.connect(_note_update)
     torch_hooks.update_dropped.connect(_note_update)
     torch_hooks.batch_loaded.connect(_note_batch)
@@ -75,11 +72,6 @@ def _zero_grad(clear: Callable[..., None], /, *arguments: Any, **keywords: Any) 
     clear(*arguments, **keywords)
 
 
-def _note_optimizer(optimizer: Any) -> None:
-    if type(optimizer).__hash__ is not None:
-        optimizers.add(optimizer)
-
-
 def _note_update(optimizer: Any) -> None:
     _State.has_updated = True
 
@@ -87,7 +79,7 @@ def _note_update(optimizer: Any) -> None:
 def _note_backward(loss: Any) -> None:
     """Where no optimizer ever steps, as with `p -= lr * p.grad`, a backward pass is the step."""
     _note_training_batch()
-    is_no_accumulation = not optimizers or _State.clears >= 3
+    is_no_accumulation = not optimizers.made_at or _State.clears >= 3
     has_waited = progress.backwards >= (3 if is_no_accumulation else _MAX_ACCUMULATION)
     if has_waited and not _State.has_updated:
         if not progress.steps:
@@ -149,12 +141,7 @@ def _is_evaluated(module: Any, torch: ModuleType) -> bool:
         return True
     if torch.is_grad_enabled() or module.training:
         return False
-    held = {
-        id(p)
-        for optimizer in optimizers
-        for group in optimizer.param_groups
-        for p in group["params"]
-    }
+    held = optimizers.held_parameters()
     return any(id(parameter) in held for parameter in module.parameters())
 
 

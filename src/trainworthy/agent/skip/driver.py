@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import sys
-import time
-from collections.abc import Collection
 from dataclasses import replace
 
 from .. import channel, crashes, hooks, torch_hooks
 from ..frames import stack_of
 from ..progress import progress, step_ended
-from . import length, loaders, loading, probes, schedulers
+from ..rehearse.options import Options
+from . import budget, length, loaders, loading, probes, schedulers
 from .events import Length, LoopNotSeen, LoopPlace, Loops, MetricTest
 from .followers import registry
-from .loops import Loop, plan
+from .loops import Loop
 from .sites import SITES, Site
 
 _MAX_STEPS_UNSEEN = 6  # with no iteration of a rewritten loop between them
@@ -27,9 +26,10 @@ _steps_unseen = 0
 _total_steps: int | None = None
 
 
-def install(named_files: Collection[str]) -> None:
+def install(options: Options) -> None:
+    budget.options = options
     probes.install()
-    loading.install(named_files)
+    loading.install(options.named_files)
     loaders.install()
     schedulers.install()
     for framework in ("torch", "jax"):
@@ -70,8 +70,7 @@ def _report_caught(site: Site, error: BaseException) -> None:
 
 def _note_step() -> None:
     global _steps_unseen
-    if plan.first_step_at is None:
-        plan.first_step_at = time.monotonic()
+    budget.note_step()
     probes.cool_down()
     registry.release()
     is_new = any(loop.site not in _training for loop in probes.running)

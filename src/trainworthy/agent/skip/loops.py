@@ -11,46 +11,18 @@ from typing import Any, Literal
 
 from .. import channel
 from ..progress import progress
-from . import marks, ranks
+from . import budget, marks, ranks
 from .events import Skipped, StreamEnded, StreamUnread
 from .followers import Follower, Index, Sequence, iterators_inside, registry
 from .sites import Site
 from .streams import Stream
 
 _MAX_SKIPS = 40  # of one loop, after which it heads for its end
-_MIN_READ_SECONDS = 0.5  # for each stream
 _REPEATED_EVALUATION_SECONDS = 2.0
 _FEW_TRAININGS = 10
 _NO_MARK = -1
 
 
-@dataclass
-class Plan:
-    """How boldly this attempt skips."""
-
-    # `epochs`: skip within epochs only, and visit every save.
-    skipping: Literal["all", "epochs"] = "all"
-    real_steps: int = 0
-    cuts_evaluation: bool = True
-    budget_seconds: float = 120.0
-    is_full: bool = False
-    started_at: float = field(default_factory=time.monotonic)
-    first_step_at: float | None = None
-
-    @property
-    def seconds_left(self) -> float:
-        spent = 0.0 if self.first_step_at is None else time.monotonic() - self.first_step_at
-        return self.budget_seconds - spent
-
-    @property
-    def read_seconds(self) -> float:
-        """How long a stream may be read ahead: little, beside what the job took to start."""
-        start_seconds = (self.first_step_at or self.started_at) - self.started_at
-        share = self.budget_seconds / 4 if self.is_full else start_seconds / 5
-        return max(_MIN_READ_SECONDS, min(share, self.budget_seconds / 4))
-
-
-plan = Plan()
 _runs: Counter[Any] = Counter()  # of each loop, so that ranks can name the same one
 _too_long: set[Site] = set()  # the loops whose stream could not be read to its end
 
@@ -140,7 +112,7 @@ class Loop:
 
     def _is_evaluation(self) -> bool:
         is_plain = not (self.is_training or self.site.may_train)
-        return plan.cuts_evaluation and is_plain and progress.backwards == self._backwards
+        return budget.options.cuts_evaluation and is_plain and progress.backwards == self._backwards
 
     def _end_round(self) -> None:
         if not self._real_rounds:
@@ -187,12 +159,12 @@ class Loop:
         self._name = f"{kind[1]}/{_runs[kind]}"
 
     def _may_skip(self) -> bool:
-        is_kept = plan.skipping == "epochs" and self.is_outer
+        is_kept = budget.options.skipping == "epochs" and self.is_outer
         # Each fold, seed or phase of a few has its own optimizer, and deserves its turn.
         if progress.optimizers - self._optimizers >= self._real_rounds:
             sizes = [sequence.remaining() for sequence in sequences_of(self)]
             is_kept |= bool(sizes) and self.iteration + min(sizes) <= _FEW_TRAININGS
-        return progress.steps >= plan.real_steps and not is_kept
+        return progress.steps >= budget.options.real_steps and not is_kept
 
     def _must_cut(self) -> bool:
         """Whether this evaluation takes too long. Cutting it can upset metrics, so few are cut."""
@@ -200,8 +172,8 @@ class Loop:
             spent = time.perf_counter() - self._began
             ends = [n for track in self.tracks if (n := track.rounds_to_last()) is not None]
             whole = spent / (self._real_rounds - 1) * min(ends) if ends else 2 * spent
-            allowed = plan.seconds_left / 4
-            if _runs[self.site, "whole"] and not plan.is_full:
+            allowed = budget.seconds_left() / 4
+            if _runs[self.site, "whole"] and not budget.options.is_full:
                 allowed = min(allowed, _REPEATED_EVALUATION_SECONDS)
             self._is_cut = bool(self._agree("cut", int(whole > allowed)))
         return self._is_cut
@@ -243,7 +215,7 @@ class Loop:
         if self._has_new_test:
             return 0
         ends = [n for track in self.tracks if (n := track.rounds_to_last()) is not None]
-        is_thorough = plan.skipping == "epochs"
+        is_thorough = budget.options.skipping == "epochs"
         heads_for_end = not self.is_training or (self._skips >= _MAX_SKIPS and not is_thorough)
         visits_every_save = is_thorough or marks.awaits_more_saves()
         coming = [
@@ -286,7 +258,7 @@ class Loop:
             count = stream.read_ahead(
                 limit,
                 track.rate,
-                plan.read_seconds,
+                budget.read_seconds(),
                 lambda n: self._agree(f"read{next(portions)}", n),
             )
             if stream.is_read_out:

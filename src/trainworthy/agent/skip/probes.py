@@ -25,6 +25,7 @@ running: list[Loop] = []  # outermost first
 iteration_ended: Signal[[Loop]] = Signal()
 loop_ended: Signal[[Loop, bool]] = Signal()  # and whether its iterator ran out
 fed_back: Signal[[Site, Any]] = Signal()  # `state = step(state)`, where it is no counter
+step_called: Signal[[Site]] = Signal()  # it has returned, and its names say that it may train
 evaluation_called: Signal[[]] = Signal()  # of a function whose name says so
 error_caught: Signal[[Site, BaseException]] = Signal()  # by a handler that takes any error
 _compared: Signal[[Site, Any, Any]] = Signal()
@@ -195,6 +196,11 @@ def _next(key: str, iterator: Any) -> Any:
     return iterator
 
 
+def _called(key: str) -> None:
+    if step_called.listeners and not hooks.is_compiling() and (site := _site(key)):
+        step_called.send(site)
+
+
 def _evaluate() -> None:
     evaluation_called.send()
 
@@ -211,5 +217,6 @@ _PROBES: dict[str, Callable[..., Any]] = {
     "attribute": _attribute,
     "item": _item,
     "next": _next,
+    "called": _called,
     "evaluate": _evaluate,
 }

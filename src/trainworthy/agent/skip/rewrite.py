@@ -18,6 +18,7 @@ _LEFT_ALONE = frozenset({"forward", "backward", "__getitem__", "__getitems__", "
 # A function given to one of these is compiled from its bytecode, or hashed for a cache.
 _READS_CODE = re.compile(r"n?jit|compile|script\w*|(gu)?vectorize|map|filter|from_generator|remote")
 _TRAINS = re.compile(r"backward|step|update|train|learn|optimi[sz]e")
+_OPTIMIZER = re.compile(r"(^|_)opt(im\w*)?($|_)")
 _GENERATES = re.compile(r"generat|sampl|decod|rollout", re.IGNORECASE)
 _COUNTS = re.compile(r"step|iter|token", re.IGNORECASE)
 _EVALUATES = re.compile(r"(^|_)(eval|valid|test|accuracy)", re.IGNORECASE)
@@ -189,7 +190,7 @@ class _Rewriter(ast.NodeTransformer):
         """`step = step + 1`, and JAX's `state, loss = train_step(state, batch)`."""
         target, used = node.targets[0], names_in(node.value)
         targets = target.elts if isinstance(target, ast.Tuple) else [target]
-        more = self._watch_optimizer(node.value, node)
+        more = self._watch_step(node)
         if self._is_users:
             self._records.update(records.tests_in_assignment(node))
         is_count = isinstance(node.value, ast.BinOp) and _is_integer(node.value.right)
@@ -199,7 +200,7 @@ class _Rewriter(ast.NodeTransformer):
         return [*self._watch_evaluation(node), self.generic_visit(node), *more]
 
     def visit_Expr(self, node: ast.Expr) -> Any:
-        more = self._watch_optimizer(node.value, node)
+        more = self._watch_step(node)
         method = node.value.func if isinstance(node.value, ast.Call) else None
         if isinstance(method, ast.Attribute) and method.attr in ("append", "extend"):
             more += self._watch(method.value, node)
@@ -252,12 +253,13 @@ class _Rewriter(ast.NodeTransformer):
             operand.value = _call("attribute", operand, site, operand.value, name)
         return operand
 
-    def _watch_optimizer(self, call: ast.expr, line: ast.stmt) -> list[ast.stmt]:
-        """Flax's NNX updates its optimizer in place, inside a jitted call that is handed it."""
-        if not (self._loops and self._is_users and isinstance(call, ast.Call)):
+    def _watch_step(self, line: ast.Assign | ast.Expr) -> list[ast.stmt]:
+        """A call that may update an optimizer in place, as with Flax's NNX."""
+        if not (self._loops and self._is_users and (calls := list(_calls_in(line.value)))):
             return []
-        optimizers = [argument for argument in call.args if "optimizer" in last_name(argument)]
-        return self._watch(optimizers[0], line) if optimizers else []
+        if not any(map(_TRAINS.search, calls)) and not any(map(_OPTIMIZER.search, names_in(line))):
+            return []
+        return [_statement("called", line, self._site(line, name="optimizer"))]
 
     def _watch(self, target: ast.expr, line: ast.stmt) -> list[ast.stmt]:
         """A statement that hands the probes a way to read and set a variable."""

@@ -17,6 +17,7 @@ from ..progress import progress
 from .events import Exited, Quit, Started
 
 if TYPE_CHECKING:
+    from .jax_training import JaxTraining
     from .recorder import Recorder
 
 _MAX_CHAIN = 20
@@ -40,10 +41,13 @@ def install(log_every: int, heartbeat_seconds: float) -> None:
 
         TorchTraining(torch, start()).connect()
 
-    def watch_jax(jax: ModuleType) -> None:
+    @cache
+    def watch_jax(jax: ModuleType) -> JaxTraining:
         from .jax_training import JaxTraining
 
-        JaxTraining(jax, start()).connect()
+        training = JaxTraining(jax, start())
+        training.connect()
+        return training
 
     torch_hooks.install()
     hooks.wrap(sys, "excepthook", _print_without_our_frames)
@@ -51,6 +55,7 @@ def install(log_every: int, heartbeat_seconds: float) -> None:
     hooks.wrap(sys, "exit", _exit)
     hooks.when_imported("torch", watch_torch)
     hooks.when_imported("jax", watch_jax)
+    hooks.when_imported("equinox", lambda eqx: watch_jax(sys.modules["jax"]).connect_equinox(eqx))
 
 
 def _record_fatal_signals() -> None:

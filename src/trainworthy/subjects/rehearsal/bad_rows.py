@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import ast
-import linecache
 import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 
-from trainworthy.agent.events import Frame
 from trainworthy.agent.observers.events import BadRow, NotFinite, Swept
 from trainworthy.core.outcome import Outcome, failed, warned
-from trainworthy.subjects.rehearsal import ranks
-from trainworthy.subjects.rehearsal.results import Run, place, shown_path
-from trainworthy.subjects.rehearsal.silent import RUN
+from trainworthy.subjects.rehearsal import dataflow, ranks
+from trainworthy.subjects.rehearsal.results import RUN, Run, place, shown_path
 from trainworthy.util.units import plural
 
 # The job has trained on rows like these and lived, so it must deal with them on the way.
@@ -141,7 +136,7 @@ def _finding(rows: list[BadRow], data: Swept, is_cause: bool) -> Outcome:
         effect = "Its batch will make the loss NaN, and then the weights."
         effect = effect if data.is_training else "It will make the metrics NaN."
         is_certain = data.is_training
-    elif not is_cause and _is_caught(data.line):
+    elif not is_cause and data.line and dataflow.is_caught_in_loop(data.line):
         effect, is_certain = "The job catches the error, and loses that batch.", False
     elif not is_certain:
         effect = "The model can never get it right."
@@ -172,18 +167,3 @@ def _sentence(bad: BadRow, data: Swept) -> str:
     where = f" in batch{bad.field}" if bad.field else ""
     what = _FAULTS[bad.kind][0].format(found=found, where=where, limit=bad.limit)
     return f"{row} of {_title(data)}{file} {what.removesuffix('.')}."
-
-
-def _is_caught(line: Frame | None) -> bool:
-    """Whether this line is in a `try` inside a loop, which goes on after any error."""
-    loops: list[ast.AST] = []
-    with suppress(SyntaxError, ValueError):
-        tree = ast.parse("".join(linecache.getlines(line.file)) if line else "")
-        loops = [node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While)]
-    tries = (node for loop in loops for node in ast.walk(loop) if isinstance(node, ast.Try))
-    return line is not None and any(
-        "Stop" not in (caught := ast.unparse(handler)) and not re.search("Keyboard|raise", caught)
-        for node in tries
-        if node.lineno <= line.line <= (node.body[-1].end_lineno or 0)
-        for handler in node.handlers
-    )

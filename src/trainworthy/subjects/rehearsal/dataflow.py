@@ -115,6 +115,18 @@ def is_in_else_of_loop(frame: Frame, test: Frame) -> bool:
     )
 
 
+def is_caught_in_loop(frame: Frame) -> bool:
+    """Whether a line is in a `try` inside a loop, which goes on after any error."""
+    loops = (n for n in ast.walk(_parsed(frame.file)) if isinstance(n, ast.For | ast.While))
+    return any(
+        not re.search("Stop|Keyboard|raise", ast.unparse(handler))
+        for node in walk(loops)
+        if isinstance(node, ast.Try)
+        and node.lineno <= frame.line <= (node.body[-1].end_lineno or 0)
+        for handler in node.handlers
+    )
+
+
 def _statements_at(frame: Frame) -> list[ast.AST]:
     """The statement on a line, and the test of an `if` that leads straight to its raise or exit."""
     found: list[ast.AST] = []

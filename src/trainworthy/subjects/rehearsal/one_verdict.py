@@ -13,9 +13,8 @@ from trainworthy.core.job import Job
 from trainworthy.core.outcome import blocked, skipped
 from trainworthy.core.report import Result
 from trainworthy.subjects.rehearsal import bad_rows, messages
-from trainworthy.subjects.rehearsal.results import Rehearsal
+from trainworthy.subjects.rehearsal.results import RUN, Rehearsal
 
-RUN = "rehearsal.run"
 # Their findings say that the job cannot start, or cannot take a step.
 _START_UP = (
     *("imports.arguments", "trainer.flags", "torch.device", "jax.device", "machine.launch"),

@@ -17,6 +17,7 @@ if TYPE_CHECKING:  # every preflight imports this module, and few rehearse
     from trainworthy.sandbox import Refusal
 
 Kind = TypeVar("Kind", bound="Event")
+RUN = "rehearsal.run"
 NOT_RUN = "the script was not run; `trainworthy rehearse` runs it in a sandbox"
 
 

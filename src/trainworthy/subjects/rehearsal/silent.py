@@ -6,10 +6,9 @@ import re
 from collections.abc import Iterable
 
 from trainworthy.core.outcome import Outcome, blocked, skipped
-from trainworthy.subjects.rehearsal.results import Rehearsal, Run
+from trainworthy.subjects.rehearsal.results import RUN, Rehearsal, Run
 from trainworthy.util.units import listing
 
-RUN = "rehearsal.run"
 # The other observers that a check needs.
 _SHARED = {
     "rows": ("feeds", "targets"),

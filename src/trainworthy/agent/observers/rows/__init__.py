@@ -19,7 +19,7 @@ from ... import channel, crashes
 from ...frames import is_user_file
 from ...progress import progress, step_ended
 from ...rehearse.options import Options
-from ...skip.loops import plan
+from ...skip import budget
 from .. import feeds
 from ..events import Sweeping, Swept
 from ..feeds import Feed
@@ -42,20 +42,21 @@ def install(options: Options) -> None:
         return
     limits.install()
     arrays.install()
-    sweep = _Sweep(with_splits="rehearsal.validation" in options.checks)
+    sweep = _Sweep(options)
     step_ended.connect(sweep.run_if_late)
     crashes.crashing.connect(sweep.note_crash)
     crashes.exiting.connect(sweep.run)
 
 
 class _Sweep:
-    def __init__(self, with_splits: bool) -> None:
-        self._with_splits = with_splits
+    def __init__(self, options: Options) -> None:
+        self._is_full, self._budget_seconds = options.is_full, options.budget_seconds
+        self._with_splits = "rehearsal.validation" in options.checks
         self._has_run = self._has_crashed = False
         self._started = self._told_at = self._deadline = 0.0
 
     def run_if_late(self) -> None:
-        if not plan.is_full and plan.seconds_left < _LAST_CALL * plan.budget_seconds:
+        if not self._is_full and budget.seconds_left() < _LAST_CALL * self._budget_seconds:
             self.run()
 
     def note_crash(self) -> None:
@@ -66,7 +67,7 @@ class _Sweep:
             return
         self._has_run = True
         self._started = self._told_at = time.monotonic()
-        seconds = math.inf if plan.is_full else 0.8 * plan.seconds_left
+        seconds = math.inf if self._is_full else 0.8 * budget.seconds_left()
         latest = feeds.latest() if self._has_crashed else None
         at_crash = self._read_recent(latest) if latest else Tally()
         if self._has_crashed and not at_crash.bad:  # the budget is better spent on another attempt
@@ -91,7 +92,7 @@ class _Sweep:
         def task() -> Iterator[Tally]:
             return reading.Reader(feed, limits.limits_of(feed), False).read_recent()
 
-        self._deadline = time.monotonic() + max(plan.seconds_left / 2, _AFTER_CRASH_SECONDS)
+        self._deadline = time.monotonic() + max(budget.seconds_left() / 2, _AFTER_CRASH_SECONDS)
         return Tally() if feed.is_stream else self._read([task], 1, None, feed)[0]
 
     def _read_feed(self, feed: Feed, turns: int, at_crash: Tally) -> Tally:
@@ -162,7 +163,7 @@ class _Sweep:
         started = time.monotonic()
         seconds = (self._deadline - started) / turns
         slowest = feed.longest_wait_seconds if feed else 0
-        glance = plan.budget_seconds * (1 if plan.is_full else _GLANCE)
+        glance = self._budget_seconds * (1 if self._is_full else _GLANCE)
 
         def goes_on(tally: Tally) -> bool:
             now = time.monotonic()

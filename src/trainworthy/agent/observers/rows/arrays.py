@@ -87,7 +87,7 @@ def _note_ids(use: targets.Use) -> None:
 def _note_inputs(model: Any, arguments: Any, keywords: Any) -> None:
     if not sys.modules["torch"].is_grad_enabled() or next(model.parameters(), None) is None:
         return
-    torch_hooks.forward_started.listeners.remove(_note_inputs)
+    torch_hooks.forward_started.disconnect(_note_inputs)
     if feeds.feeds or progress.steps:
         return
     given = tensors.local(next(tensors.tensors_in((arguments, keywords)), None))

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import gc
 import os
-import pickle
-import select
 import signal
 import stat
 import sys
@@ -13,6 +11,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe, wait
 from typing import NoReturn
 
 from ...progress import progress
@@ -22,7 +21,6 @@ from .tally import Tally
 Task = Callable[[], Iterator[Tally]]
 
 _REPORT_SECONDS = 0.2
-_HEADER_BYTES = 8
 
 
 def run(
@@ -33,75 +31,55 @@ def run(
     A fork has none of the job's threads, so a reader that needs one waits for good.
     """
     total, children, finished = Tally(), {}, 0
-    poll, heard_at = select.poll(), time.monotonic()
+    heard_at = time.monotonic()
     try:
         for task in tasks:
             pipe, pid = _fork(task)
             children[pipe] = pid
-            poll.register(pipe, select.POLLIN)
-        running = len(children)
+        running = set(children)
         while running and goes_on(total) and time.monotonic() - heard_at < patience_seconds:
-            for pipe, _ in poll.poll(1000 * _REPORT_SECONDS):
-                tally, is_last = _receive(pipe)
+            for pipe in running.intersection(wait(running, _REPORT_SECONDS)):
                 heard_at = time.monotonic()
-                if tally:
+                try:
+                    tally, is_last = pipe.recv()
+                except (EOFError, OSError):  # it died
+                    running.remove(pipe)
+                else:
                     total.add(tally)
                     finished += is_last
-                if is_last:
-                    running -= 1
-                    poll.unregister(pipe)
+                    if is_last:  # a process that the dataset started may keep the pipe open
+                        running.remove(pipe)
     finally:
         for pipe, pid in children.items():
-            os.close(pipe)
+            pipe.close()
             with suppress(OSError):  # the job may reap every child itself
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
     return total, finished == len(tasks)
 
 
-def _receive(pipe: int) -> tuple[Tally | None, bool]:
-    def read(size: int) -> bytes:
-        data = b""
-        while len(data) < size and (more := os.read(pipe, size - len(data))):
-            data += more
-        return data
-
-    try:
-        message: tuple[Tally, bool] = pickle.loads(read(int.from_bytes(read(_HEADER_BYTES), "big")))
-    except (EOFError, pickle.UnpicklingError):  # it died
-        return None, True
-    return message
-
-
-def _fork(task: Task) -> tuple[int, int]:
-    reader, writer = os.pipe()
+def _fork(task: Task) -> tuple[Connection, int]:
+    reader, writer = Pipe(duplex=False)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of forking with threads, as a DataLoader does too
         pid = os.fork()
     if not pid:
-        os.close(reader)
+        reader.close()
         _serve(task, writer)
-    os.close(writer)
+    writer.close()
     return reader, pid
 
 
-def _serve(task: Task, pipe: int) -> NoReturn:
+def _serve(task: Task, pipe: Connection) -> NoReturn:
     try:
         _detach()
-        with open(pipe, "wb") as file:
-
-            def send(tally: Tally, is_last: bool) -> None:
-                data = pickle.dumps((tally, is_last))
-                file.write(len(data).to_bytes(_HEADER_BYTES, "big") + data)
-                file.flush()
-
-            unsent, sent_at = Tally(), 0.0
-            for tally in task():
-                unsent.add(tally)
-                if time.monotonic() - sent_at > _REPORT_SECONDS:
-                    send(unsent, False)
-                    unsent, sent_at = Tally(), time.monotonic()
-            send(unsent, True)
+        unsent, sent_at = Tally(), 0.0
+        for tally in task():
+            unsent.add(tally)
+            if time.monotonic() - sent_at > _REPORT_SECONDS:
+                pipe.send((unsent, False))
+                unsent, sent_at = Tally(), time.monotonic()
+        pipe.send((unsent, True))
     finally:
         os._exit(0)
 

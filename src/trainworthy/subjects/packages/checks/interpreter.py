@@ -12,4 +12,4 @@ def python(job: Job) -> Outcome:
     """The interpreter's version, search path and marker variables, and its frameworks."""
     frameworks = [name for name in FRAMEWORKS if has_code(name)]
     found = JobPython(**describe_interpreter(), frameworks=frameworks)
-    return passed(**vars(found)).giving(found)
+    return passed(**found._asdict()).giving(found)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from trainworthy.core.outcome import Outcome, blocked, failed, passed, skipped, warned
 from trainworthy.core.registry import check
-from trainworthy.subjects.rehearsal.results import Rehearsal, place
-from trainworthy.subjects.rehearsal.silent import RUN, modules_of, why_unobserved
+from trainworthy.subjects.rehearsal.results import RUN, Rehearsal, place
+from trainworthy.subjects.rehearsal.silent import modules_of, why_unobserved
 
 if TYPE_CHECKING:
     from trainworthy.agent.observers.events import Collective, Replica

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from trainworthy.core.outcome import Outcome, blocked, passed, skipped, warned
 from trainworthy.core.registry import check
-from trainworthy.subjects.rehearsal.results import Rehearsal, place
-from trainworthy.subjects.rehearsal.silent import RUN, why_unobserved
+from trainworthy.subjects.rehearsal.results import RUN, Rehearsal, place
+from trainworthy.subjects.rehearsal.silent import why_unobserved
 from trainworthy.util.units import listing, plural
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def rows(rehearsal: Rehearsal) -> Iterator[Outcome]:
     elif datasets:
         why = f": {datasets[0].bad[0].found}" if datasets[0].bad else ""
         yield skipped(f"its data could not be read again in a fork of the job{why}")
-    elif run.has_ended_well:
+    elif run.has_ended_well or (run.crash and run.steps):  # the sweep follows an exception too
         yield skipped("the job reads no DataLoader, token file or array", applies=False)
     else:
         yield blocked(RUN)
