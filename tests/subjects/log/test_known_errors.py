@@ -48,6 +48,10 @@ REAL = {
 }
 # What needs a GPU, a scheduler, the Hub or another user, as (family, exception or line).
 WRITTEN = [
+    (
+        "collective-mismatch",
+        "  what():  [enforce fail at pair.cc:456] op.preamble.length <= op.nbytes. 288 vs 4.",
+    ),
     ("permission", "PermissionError: [Errno 13] Permission denied: '/cache/hub/.locks/a.lock'"),
     ("hub-access", "OSError: You are trying to access a gated repo."),
     ("hub-access", "OSError: We couldn't connect to 'https://hub' to load the files"),

@@ -278,6 +278,36 @@ def test_a_loader_that_never_yields_is_incomplete_and_says_where_it_stands():
     assert "runs, but has taken no training step" in result["summary"]
 
 
+def test_a_segfault_is_named_with_its_line():
+    write_job("""
+        import ctypes
+        for step in range(10**6):
+            train_step()
+            if step % 5000 == 4999:
+                ctypes.string_at(0)
+    """)
+    run, result = only_run()
+    assert (result["status"], result["subject"]) == ("fail", line_of("string_at")), run.text
+    assert "killed by SIGSEGV while it runs (after step 5,000" in result["summary"]
+
+
+def test_a_sharded_save_on_one_rank_is_blamed_and_not_the_rank_that_lost_its_peer():
+    write_job("""
+        import torch.distributed as dist, torch.distributed.checkpoint as dcp
+        from torch.distributed.fsdp import fully_shard
+        dist.init_process_group("gloo")
+        model = fully_shard(nn.Linear(8, 2), mesh=dist.init_device_mesh("cpu", (2,)))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(10**6):
+            train_step()
+            if dist.get_rank() == 0 and step % 5000 == 4999:
+                dcp.save(model.state_dict(), checkpoint_id="out")
+    """)
+    run, result = only_run(command=torchrun())
+    assert (result["status"], result["subject"]) == ("fail", line_of("dcp.save")), run.text
+    assert "same collectives" in result["fix"]
+
+
 def test_ranks_that_wait_at_different_collectives_are_named_with_their_lines():
     write_job("""
         import torch.distributed as dist

@@ -279,6 +279,12 @@ KNOWN_ERRORS = (
         "The script expects a distributed launcher, and was not started by one.",
         "start it with torchrun, and call init_process_group before any collective",
     ),
+    KnownError(
+        "collective-mismatch",
+        r"op\.preamble\.length <= op\.nbytes|Detected mismatch between collectives on ranks",
+        "The ranks ran different collectives, as when only one of them saves a sharded model.",
+        "make every rank run the same collectives, outside any `if rank == 0`",
+    ),
     # Code and data
     KnownError(
         "multiprocessing",

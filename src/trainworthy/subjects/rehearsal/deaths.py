@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import signal
 from typing import NamedTuple
 
 from trainworthy.agent.events import Crash, Frame
@@ -13,6 +14,9 @@ from trainworthy.core.outcome import Outcome, failed
 from trainworthy.subjects.log.known_errors import match_error
 from trainworthy.subjects.rehearsal import messages, ranks
 from trainworthy.subjects.rehearsal.results import Run, place, shown_path
+
+# torchrun's words and multiprocessing's. SIGTERM is how a launcher ends the other ranks.
+_KILLED_RANK = re.compile(r"exitcode *: -(?!15\b)(\d+)|with signal (SIG(?!TERM)[A-Z]+)")
 
 
 class Death(NamedTuple):
@@ -32,8 +36,8 @@ def describe(run: Run, first: Run | None) -> Death:
 
 def _exception(crash: Crash, run: Run, first: Run | None) -> Death:
     line = messages.crash_line(crash, run)
-    if ranks.echo_level(crash) == 2 and (killed := _killed(run)):
-        return killed
+    if ranks.echo_level(crash) == 2 and _signal_of(run):  # that rank left no exception
+        return _exit(run)
     when = messages.when(crash, run)
     if first is not None:
         source = run.last(Resuming)
@@ -80,37 +84,49 @@ def _short(file: str) -> str:
     return re.sub(r".*/(site-packages|dist-packages|lib/python[\d.]+)/", "", shown_path(file))
 
 
-def _killed(run: Run) -> Death | None:
-    """A rank that a signal ended leaves no exception, and its launcher's words are all there is."""
-    is_signal = re.search(r"exitcode *: -(?!15\b)\d+|with signal SIG", "\n".join(run.output))
-    return _exit(run) if is_signal else None
+def _signal_of(run: Run) -> int | None:
+    """The signal that ended the command, or else one of its ranks, by the launcher's words."""
+    if (run.exit_code or 0) < 0:
+        return -(run.exit_code or 0)
+    found = _KILLED_RANK.search("\n".join(run.output))
+    return found and (int(found[1]) if found[1] else getattr(signal, found[2], None))
 
 
 def _exit(run: Run) -> Death:
-    code = run.exit_code or 0
-    name = signal_name(-code) if code < 0 else None
-    how = f"be killed by {name}" if name else f"exit with code {code}"
-    known = match_error(f"exitcode : {code}" if name else "\n".join(run.output[-60:]))
-    frame = _last_line(run)
+    code, number = run.exit_code or 0, _signal_of(run)
+    name = number and signal_name(number)
+    last_words, dump = _around_fatal_error(run.output)
+    known = match_error("\n".join(last_words[-4:])) if dump else None
+    known = known or match_error(f"exitcode : -{number}" if name else "\n".join(run.output[-60:]))
+    frame = _line_in(dump, is_innermost_first=True) if dump else _line_in(run.output)
     step = run.figures.step if run.figures else 0
     when = "while it runs" + messages.how_far(step, run) if step else "before its first step"
+    fix = known.fix if known else "read its output, all of which -v shows"
+    if frame and dump and not (known and known.role == "root"):
+        fix = f"check the compiled library that {place(frame)} calls, and what it is given"
     outcome = failed(
-        f"The job would {how} {when}:",
-        fix=known.fix if known else "read its output, all of which -v shows",
+        f"The job would {f'be killed by {name}' if name else f'exit with code {code}'} {when}:",
+        fix=fix,
         subject=place(frame),
         details=[*messages.quoted(frame), *([known.cause] if known else [])],
-        output=list(messages.last_output(run, 12)),
+        output=[*last_words[-4:], dump[0]] if dump else last_words[-12:],
         family=known.family if known else None,
         phase="train" if step else "start",
         exit_code=code,
     )
     happened = f"was killed by {name}" if name else f"exited with code {code}"
-    return Death(outcome, f"{happened} {when}", "\n".join(run.output[-20:]))
+    return Death(outcome, f"{happened} {when}", "\n".join(last_words[-20:]))
 
 
-def _last_line(run: Run) -> Frame | None:
-    """The user's line in the last stack of the output: faulthandler's, or a traceback."""
-    text = "\n".join(run.output)
-    found = re.findall(r'File "(.*)", line (\d+)', text.rpartition("Fatal Python error")[2])
+def _around_fatal_error(output: list[str]) -> tuple[list[str], list[str]]:
+    """Split the output where faulthandler's first dump begins, if there is one."""
+    at = next((n for n, line in enumerate(output) if "Fatal Python error" in line), len(output))
+    return output[:at], output[at:]
+
+
+def _line_in(output: list[str], is_innermost_first: bool = False) -> Frame | None:
+    """The user's line in the last traceback, or in the first of faulthandler's stacks."""
+    pattern = r'File "(.*)", line (\d+)' + (" in " if is_innermost_first else "")
+    found = re.findall(pattern, "\n".join(output))
     frames = [Frame(f, int(n), "", f.endswith(".py") and is_user_file(f)) for f, n in found]
-    return ranks.users_frame(frames[::-1] if "Fatal Python error" in text else frames)
+    return ranks.users_frame(frames[::-1] if is_innermost_first else frames)

@@ -63,7 +63,9 @@ class Supervisor:
     def run(self, command: Sequence[str], variables: Mapping[str, str]) -> Run:
         run = self._run
         settings = Settings("rehearse", str(self._folder), asdict(run.options))
-        variables = with_agent({**variables, "PYTHONUNBUFFERED": "1"}, settings)
+        # The fault handler prints the line at which a segfault or an abort ends a process.
+        variables = {"PYTHONFAULTHANDLER": "1", **variables, "PYTHONUNBUFFERED": "1"}
+        variables = with_agent(variables, settings)
         reader, writer = os.pipe()
         with open(reader, "rb", buffering=0), open(os.devnull, "rb") as nothing:
             with open(writer, "wb"):
