@@ -54,6 +54,7 @@ class Crash(Event):
     step: int
     activity: str
     handler: Frame | None = None  # if the job's own `except` took it, and the process went on
+    is_in_thread: bool = False  # then `handler` is the line that started it
 
 
 @dataclass(frozen=True, kw_only=True)

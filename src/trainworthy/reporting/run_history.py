@@ -17,6 +17,7 @@ MAX_METRICS_BYTES = GIB
 _MAX_LINE_CHARS, _MAX_ALERTS = MIB, 20
 _MAX_POINTS = 4000  # of a curve; past it, each stretch keeps only its lowest and its highest
 _LOG_SCALE_RATIO = 20
+_DECODER = json.JSONDecoder()  # it reads a record whatever follows it, such as a comma
 
 Point = tuple[int, float]
 
@@ -186,7 +187,7 @@ def _records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
         with path.open(encoding="utf-8", errors="ignore") as file:
             while line := file.readline(_MAX_LINE_CHARS):
                 try:
-                    record = json.loads(line[line.find("{") :].replace("\0", ""))
+                    record = _DECODER.raw_decode(line[line.find("{") :].replace("\0", ""))[0]
                 except (ValueError, RecursionError):
                     continue
                 step = record.get("step") if isinstance(record, dict) else None

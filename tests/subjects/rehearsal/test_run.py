@@ -278,6 +278,51 @@ def test_a_loader_that_never_yields_is_incomplete_and_says_where_it_stands():
     assert "runs, but has taken no training step" in result["summary"]
 
 
+BACKGROUND = """
+from concurrent.futures import ThreadPoolExecutor
+from threading import Thread
+pool = ThreadPoolExecutor()
+for step in range(10**6):
+    train_step()
+    if step % 5000 == 4999:
+        work = torch.save, model.state_dict(), f"{folder}/{{step}}.pt"
+        {start}  # here
+"""
+
+
+@pytest.mark.parametrize(
+    ("start", "folder", "status"),
+    [
+        pytest.param("pool.submit(*work)", "absent", "warn", id="future"),
+        pytest.param("Thread(None, work[0], args=work[1:]).start()", "absent", "warn", id="thread"),
+        pytest.param("pool.submit(*work)", ".", "pass", id="healthy"),
+    ],
+)
+def test_a_save_that_fails_in_the_background(start, folder, status):
+    write_job(BACKGROUND.format(start=start, folder=folder))
+    run, result = only_run()
+    assert result["status"] == status, run.text
+    if status == "warn":
+        assert result["summary"].startswith("A save would fail (after step 5,000")
+        assert result["subject"] == line_of("# here")
+
+
+def test_a_hang_names_the_thread_that_died():
+    write_job("""
+        import queue, threading
+        batches = queue.Queue()
+        def feed():
+            batches.put(rows(16).tensors)
+            batches.put(open("absent.bin"))
+        threading.Thread(target=feed).start()
+        while True:
+            train_step(batches.get())
+    """)
+    run, result = only_run("--timeout", "3")
+    assert (result["status"], result["subject"]) == ("error", line_of("batches.get")), run.text
+    assert f"A thread has died at {line_of('absent.bin')}" in run.text
+
+
 def test_a_segfault_is_named_with_its_line():
     write_job("""
         import ctypes

@@ -5,7 +5,7 @@ from __future__ import annotations
 from .. import crashes, heartbeat, hooks, observers, torch_hooks
 from ..adapters import flax, hub, jax, lightning, trackers, transformers
 from ..skip import driver
-from . import audit, figures, garbage, optimizers, phases
+from . import audit, figures, garbage, optimizers, phases, threads
 from .options import Options
 
 HEARTBEAT_SECONDS = 0.25
@@ -15,6 +15,7 @@ def install(options: Options) -> None:
     garbage.install()
     torch_hooks.install()
     crashes.install(reports_exits=True)
+    threads.install()
     optimizers.install()
     driver.install(options)
     phases.install(options)

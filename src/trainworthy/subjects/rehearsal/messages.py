@@ -64,6 +64,8 @@ def _is_main_call(frame: Frame) -> bool:
 
 
 def caught_by(crash: Crash) -> str:
+    if crash.is_in_thread:
+        return f"It ends only the thread that {place(crash.handler)} starts."
     return f"The `except` at {place(crash.handler)} catches it."
 
 
