@@ -113,6 +113,12 @@ def test_a_released_file_is_drawn_with_its_nan(show, encoding):
     assert "NaN or missing from step 6" in show()
 
 
+def test_a_record_that_a_comma_follows_is_kept():
+    Path("run").mkdir()
+    Path("run/metrics.jsonl").write_text('{"step": 1, "loss": 2},\n{"step": 2, "loss": 1},\n')
+    assert read_history(Path("run"), str).charts[0].curves[0].points == [(1, 2), (2, 1)]
+
+
 @pytest.mark.parametrize("losses", [[0], [-1e299, 1e299], [1e-300, 1e299], [math.inf, "a", None]])
 def test_any_values_are_drawn(show, losses):
     write_records({"step": step, "loss": loss} for step, loss in enumerate(losses))

@@ -149,6 +149,15 @@ def test_a_constant_that_was_rounded_down_is_no_truncation(constant, output):
     check(lambda x: scale(x, rounded), scale, Floats("128 128"), dtypes=[ml_dtypes.bfloat16])
 
 
+def test_a_scale_just_below_one_is_no_truncation():
+    """torch's layer norm keeps its scale in 16 bits, which shrinks a whole row's gradient."""
+
+    def shrunk(x):
+        return (x.astype(float) * 1.37 * 0.9965).astype(x.dtype)
+
+    check(shrunk, lambda x: x * 1.37, Floats("128 128", -4, 4), dtypes=[ml_dtypes.bfloat16])
+
+
 def test_the_example_passes_each_kernel_and_explains_each_planted_bug(capsys):
     example = Path(__file__).parents[2] / "examples/kernels/quantize_and_route.py"
     runpy.run_path(str(example), run_name="__main__")

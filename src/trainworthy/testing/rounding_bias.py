@@ -28,7 +28,15 @@ def truncated_share(got: Array, want: Array, dtype: Precision) -> float:
     telling = (cut != dtype.round(want)) & _is_normal(want, dtype)
     share = float(np.mean(got[telling] == cut[telling])) if telling.any() else 0.0
     is_sample = share > 0.5 and np.unique(want[telling]).size >= _MIN_SAMPLE
-    return share if is_sample else 0.0
+    return share if is_sample and not _is_scaled(got, want, cut, dtype) else 0.0
+
+
+def _is_scaled(got: Array, want: Array, cut: Array, dtype: Precision) -> bool:
+    """Whether one factor just below 1, such as a norm's rounded scale, explains more results."""
+    counted = _is_normal(want, dtype) & np.isfinite(got)
+    got, want, cut = got[counted], want[counted], cut[counted]
+    scaled = dtype.round(want * (abs(got).sum() / abs(want).sum()))
+    return bool(np.count_nonzero(got == scaled) > np.count_nonzero(got == cut))
 
 
 def find_bias(got: Array, nearest: Array, dtype: Precision) -> Bias | None:
