@@ -14,6 +14,7 @@ step_ended: Signal[[]] = Signal()  # a training step, in any framework
 class Progress:
     steps: int = 0  # really taken
     step: int = 0  # of the real run: a rehearsal moves it on when it skips
+    step_seconds: float | None = None  # as a rehearsal has measured it so far
     forwards: int = 0  # outermost calls of a torch module
     inferences: int = 0  # those of them with no gradient, or in eval mode
     backwards: int = 0

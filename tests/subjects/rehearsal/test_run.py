@@ -278,6 +278,27 @@ def test_a_loader_that_never_yields_is_incomplete_and_says_where_it_stands():
     assert "runs, but has taken no training step" in result["summary"]
 
 
+def test_a_save_by_the_clock_is_run_when_the_real_job_would():
+    write_job("""
+        from datetime import datetime, timedelta
+        last, started = time.time(), datetime.now()
+        for step in range(10**9):
+            train_step()
+            if time.time() - last > 10**12:  # after the job's end
+                torch.save(never, "never.pt")
+            if datetime.now() - started > timedelta(minutes=10):
+                torch.save(model.state_dict(), "early.pt")
+            minutes = (time.time() - last) / 60
+            if minutes > 90:
+                torch.save(model.state_dicts(), "late.pt")
+    """)
+    run, result = only_run()
+    assert (result["status"], result["subject"]) == ("fail", line_of("late.pt")), run.text
+    assert "save" in result["data"]["reached"]
+    seconds_in = result["data"]["step"] * result["data"]["step_seconds"]
+    assert 90 * 60 / 20 < seconds_in < 90 * 60 * 20  # steps this short are timed roughly
+
+
 BACKGROUND = """
 from concurrent.futures import ThreadPoolExecutor
 from threading import Thread

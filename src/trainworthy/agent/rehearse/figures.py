@@ -81,12 +81,12 @@ def _report() -> None:
         return
     least = min((sample.disturbances for sample in _State.samples), default=())
     seconds = sorted(sample.seconds for sample in _State.samples if sample.disturbances == least)
-    step_seconds = max(seconds[(len(seconds) - 1) // 2], 1e-6) if seconds else None
+    progress.step_seconds = max(seconds[(len(seconds) - 1) // 2], 1e-6) if seconds else None
     channel.emit(
         Step(
             steps=progress.steps,
             step=progress.step,
-            step_seconds=step_seconds,
+            step_seconds=progress.step_seconds,
             peak_bytes=_peak_bytes(),
         )
     )

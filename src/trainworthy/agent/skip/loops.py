@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from .. import channel
 from ..progress import progress
-from . import budget, marks, ranks
+from . import budget, marks, ranks, timers
 from .events import Skipped, StreamEnded, StreamUnread
 from .followers import Follower, Index, Sequence, iterators_inside, registry
 from .sites import Site
@@ -225,6 +225,8 @@ class Loop:
             for mark in series.marks(visits_every_save)
             if mark >= self.rounds
         ]
+        if not heads_for_end and (steps := self.rate_of("step")):
+            ends += [ahead // steps for ahead in timers.steps_to_come()]
         nearest = min([*ends, *(rounds for rounds, _ in coming)], default=_NO_MARK)
         for rounds, series in coming:
             if rounds == nearest:

@@ -13,7 +13,7 @@ from typing import Any
 from .. import hooks, torch_hooks
 from ..hooks import Signal, entry_point
 from ..progress import progress
-from . import marks, records
+from . import marks, records, timers
 from .followers import is_list, number, registry, whole_number
 from .loops import Loop
 from .sites import SITES, Site
@@ -134,6 +134,8 @@ def _nonzero(key: str, value: Any) -> Any:
 
 
 def _note_comparison(site: Site, left: Any, right: Any) -> None:
+    if site.is_timer:
+        timers.compared(site, left, right)
     left = number(left)
     if left is None:
         return
@@ -150,6 +152,12 @@ def _record(key: str, outcome: Any, improvement: bool) -> Any:
     if hooks.is_compiling() or (site := _site(key)) is None:
         return outcome
     return hooks.uncompiled(records.decide, site, outcome, improvement)
+
+
+def _timer(key: str, outcome: Any) -> Any:
+    if hooks.is_compiling() or (site := _site(key)) is None:
+        return outcome
+    return hooks.uncompiled(timers.decide, site, outcome)
 
 
 def _caught(key: str) -> None:
@@ -212,6 +220,7 @@ _PROBES: dict[str, Callable[..., Any]] = {
     "right": _right,
     "nonzero": _nonzero,
     "record": _record,
+    "timer": _timer,
     "caught": _caught,
     "name": _name,
     "attribute": _attribute,

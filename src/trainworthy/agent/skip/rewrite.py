@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from typing import Any, Literal
 
 from ..events import Frame
-from . import records
+from . import records, timers
 from .sites import SITES, Site
 from .syntax import last_name, names_in
 
@@ -55,6 +55,7 @@ class _Rewriter(ast.NodeTransformer):
         self._compared: set[str] = set()
         self._read_by_others: set[str] = set()
         self._records: dict[ast.Compare, bool] = {}
+        self._timers: set[ast.Compare] = set()
         self._count = 0
 
     def survey(self, root: ast.AST) -> None:
@@ -128,6 +129,7 @@ class _Rewriter(ast.NodeTransformer):
             ends = "loop" if target and names_in(target) & names_in(node.test) else "job"
         if self._is_users:
             self._records.update(records.tests_in_if(node))
+            self._timers.update(set(timers.tests_in_if(node)) - self._records.keys())
         node.test = self._test(node.test, ends)
         node.body, node.orelse = self._block(node.body), self._block(node.orelse)
         return node
@@ -146,14 +148,15 @@ class _Rewriter(ast.NodeTransformer):
         operands = [self.visit(operand) for operand in operands]
         if self._ends and self._is_users:
             operands = list(map(self._watch_operand, operands))
+        is_timer = node in self._timers
         for index, op in enumerate(node.ops):
-            site = self._site(node, name=type(op).__name__, ends=self._ends)
+            site = self._site(node, name=type(op).__name__, ends=self._ends, is_timer=is_timer)
             operands[index] = _call("left", operands[index], site, operands[index])
             operands[index + 1] = _call("right", operands[index + 1], site, operands[index + 1])
         node.left, *node.comparators = operands
         if node in self._records:
             return _call("record", node, site, node, ast.Constant(self._records[node]))
-        return node
+        return _call("timer", node, site, node) if is_timer else node
 
     def visit_ExceptHandler(self, node: ast.ExceptHandler) -> ast.AST:
         self.generic_visit(node)

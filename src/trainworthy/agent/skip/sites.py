@@ -17,6 +17,7 @@ class Site:
     ends: Literal["loop", "job", None] = None  # what a comparison can bring to an end
     remainder: int | None = 0  # that `x % n` is tested for; None stands for n - 1
     may_train: bool = False  # a loop's text has a call that sounds like training
+    is_timer: bool = False  # a comparison that may wait for the clock to save
     is_library: bool = False
     hits: int = 0  # since the job last computed anything; a hot site stops being recorded
     was_true: bool | None = None  # of a comparison of floats
