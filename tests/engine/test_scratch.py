@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -50,7 +51,10 @@ def test_ctrl_c_in_the_middle_of_a_save_leaves_no_copy():
     Path("temp").mkdir()
     variables = environment({"TMPDIR": Path("temp").absolute()})
     command = [*COMMAND, "--plugin", plugin, "--select", "t"]
-    with subprocess.Popen(command, env=variables, stdout=subprocess.DEVNULL) as run:
+    heeds_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # `pytest &` ignores it
+    with subprocess.Popen(
+        command, env=variables, stdout=subprocess.DEVNULL, preexec_fn=heeds_ctrl_c
+    ) as run:
         wait_until(lambda: any("weights" in files for _, _, files in os.walk("temp")))
         run.send_signal(signal.SIGINT)
         assert run.wait() == 130

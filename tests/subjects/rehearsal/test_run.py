@@ -357,6 +357,7 @@ def test_a_segfault_is_named_with_its_line():
     assert "killed by SIGSEGV while it runs (after step 5,000" in result["summary"]
 
 
+@pytest.mark.slow
 def test_a_sharded_save_on_one_rank_is_blamed_and_not_the_rank_that_lost_its_peer():
     write_job("""
         import torch.distributed as dist, torch.distributed.checkpoint as dcp

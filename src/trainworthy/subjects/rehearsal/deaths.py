@@ -13,10 +13,8 @@ from trainworthy.core.errors import signal_name
 from trainworthy.core.outcome import Outcome, failed
 from trainworthy.subjects.log.known_errors import match_error
 from trainworthy.subjects.rehearsal import messages, ranks
+from trainworthy.subjects.rehearsal.fatal_signals import dumped_stack, signals_in
 from trainworthy.subjects.rehearsal.results import Run, place, shown_path
-
-# torchrun's words and multiprocessing's. SIGTERM is how a launcher ends the other ranks.
-_KILLED_RANK = re.compile(r"exitcode *: -(?!15\b)(\d+)|with signal (SIG(?!TERM)[A-Z]+)")
 
 
 class Death(NamedTuple):
@@ -88,8 +86,8 @@ def _signal_of(run: Run) -> int | None:
     """The signal that ended the command, or else one of its ranks, by the launcher's words."""
     if (run.exit_code or 0) < 0:
         return -(run.exit_code or 0)
-    found = _KILLED_RANK.search("\n".join(run.output))
-    return found and (int(found[1]) if found[1] else getattr(signal, found[2], None))
+    numbers = signals_in("\n".join(run.output))
+    return next((n for n in numbers if n != signal.SIGTERM), None)  # that one ends its peers
 
 
 def _exit(run: Run) -> Death:
@@ -98,7 +96,7 @@ def _exit(run: Run) -> Death:
     last_words, dump = _around_fatal_error(run.output)
     known = match_error("\n".join(last_words[-4:])) if dump else None
     known = known or match_error(f"exitcode : -{number}" if name else "\n".join(run.output[-60:]))
-    frame = _line_in(dump, is_innermost_first=True) if dump else _line_in(run.output)
+    frame = ranks.users_frame(dumped_stack("\n".join(dump)) or _last_traceback(run.output))
     step = run.figures.step if run.figures else 0
     when = "while it runs" + messages.how_far(step, run) if step else "before its first step"
     fix = known.fix if known else "read its output, all of which -v shows"
@@ -124,9 +122,6 @@ def _around_fatal_error(output: list[str]) -> tuple[list[str], list[str]]:
     return output[:at], output[at:]
 
 
-def _line_in(output: list[str], is_innermost_first: bool = False) -> Frame | None:
-    """The user's line in the last traceback, or in the first of faulthandler's stacks."""
-    pattern = r'File "(.*)", line (\d+)' + (" in " if is_innermost_first else "")
-    found = re.findall(pattern, "\n".join(output))
-    frames = [Frame(f, int(n), "", f.endswith(".py") and is_user_file(f)) for f, n in found]
-    return ranks.users_frame(frames[::-1] if is_innermost_first else frames)
+def _last_traceback(output: list[str]) -> list[Frame]:
+    found = re.findall(r'File "(.*)", line (\d+)', "\n".join(output))
+    return [Frame(f, int(n), "", f.endswith(".py") and is_user_file(f)) for f, n in found]

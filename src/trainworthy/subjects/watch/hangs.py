@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from trainworthy.agent.events import Frame, Status
+from trainworthy.subjects.rehearsal.fatal_signals import dumped_stack
 from trainworthy.subjects.rehearsal.messages import quoted
 from trainworthy.subjects.rehearsal.ranks import users_frame, waits_in
 from trainworthy.subjects.watch.alert import Alert
-from trainworthy.subjects.watch.processes import Process, Processes, proc_total, process_tree
-from trainworthy.subjects.watch.stacks import dumped_stack, place
+from trainworthy.subjects.watch.processes import Process, Processes, place, proc_total, process_tree
 from trainworthy.util.units import KIB, listing
 
 MIN_HANG_SECONDS = 300

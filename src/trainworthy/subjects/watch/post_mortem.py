@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import signal
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -18,14 +17,13 @@ from trainworthy.subjects.checkpoint.saved_runs import TRAINER_STEP, check_file,
 from trainworthy.subjects.log.diagnosis import Cause, shorten
 from trainworthy.subjects.log.known_errors import KnownError, match_error, of_family
 from trainworthy.subjects.rehearsal import messages, ranks
-from trainworthy.subjects.watch.processes import Process, Processes
-from trainworthy.subjects.watch.stacks import dumped_stack, place
+from trainworthy.subjects.rehearsal.fatal_signals import dumped_stack, signals_in
+from trainworthy.subjects.watch.processes import Process, Processes, place
 from trainworthy.subjects.watch.watched_run import Checkpoint
 from trainworthy.util.units import format_size
 
 _SURVIVED_SECONDS = 10  # of training after a process ended, so that it was not the cause
 _ORDER_SECONDS = 1  # by which we may learn of a process's end later than its peers do
-_SIGNAL_IN_MESSAGE = re.compile(r"exitcode *: -(\d+)|(?:with signal |Signals\.)(SIG\w+)")
 _ECHO, _LAUNCHERS = 2, 3  # levels of `ranks.echo_level`
 
 
@@ -117,8 +115,8 @@ class PostMortem:
             return victim.signal
         for process in self._recent:  # a launcher's account
             text = process.crash.message.rpartition("Root Cause")[2] if process.crash else ""
-            if found := _SIGNAL_IN_MESSAGE.search(text):
-                return int(found[1] or getattr(signal, found[2], 0))
+            if numbers := signals_in(text):
+                return numbers[0]
         is_shells = 128 < self._exit_code < 128 + 32
         return self._exit_code - 128 if is_shells else max(-self._exit_code, 0)
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainworthy.agent.events import Crash, Event, Status
+from trainworthy.agent.events import Crash, Event, Frame, Status
 from trainworthy.agent.watch.events import Exited, Logged, Quit, Started
 from trainworthy.subjects.machine import cgroups
 
@@ -95,6 +95,11 @@ class Processes:
         self.oom_kills.follow(pid)
         with suppress(OSError, AttributeError):  # it has ended, or this is not Linux 5.3 or later
             process.pidfd = os.pidfd_open(pid)
+
+
+def place(frame: Frame) -> str:
+    """Return `train.py:12`. It names no folder, since the job may run in another than ours."""
+    return f"{os.path.basename(frame.file)}:{frame.line}"
 
 
 def process_tree(pid: int) -> list[int]:
