@@ -2,7 +2,7 @@
 
     python benchmarks/stock_kernels.py [--framework torch|jax] [--seeds 20] [--only softmax]
 
-Each operation is its own reference. Exits 1 if one is rejected that is not known to be inexact.
+Each operation is its own reference. Exits 1 if one is rejected that is not known to be wrong.
 """
 
 import argparse
@@ -19,6 +19,7 @@ ROWS = Floats("rows cols")
 WEIGHT = Floats("cols")
 LABELS = Indices("rows", below="cols", ignore=-100)
 TOKENS = Indices("tokens", below="rows")
+SUMS_IN_16_BITS = {"bfloat16": "gradient", "float16": "gradient"}
 FACTORS = (Floats("m k"), Floats("k n"))
 
 
@@ -34,13 +35,12 @@ def torch_operations() -> tuple[Any, dict[str, Operation]]:
     import torch
     import torch.nn.functional as F
 
-    sums_rows = {"bfloat16": "gradient", "float16": "gradient"}
     heads = (Floats("b h q d"), Floats("b h k d"), Floats("b h k d"))
     return torch, {
         "matmul": Operation(torch.matmul, FACTORS),
         "softmax": Operation(lambda x: x.softmax(-1), (ROWS,)),
         "layer norm": Operation(
-            lambda x, w, b: F.layer_norm(x, w.shape, w, b), (ROWS, WEIGHT, WEIGHT), sums_rows
+            lambda x, w, b: F.layer_norm(x, w.shape, w, b), (ROWS, WEIGHT, WEIGHT), SUMS_IN_16_BITS
         ),
         "plain layer norm": Operation(lambda x: F.layer_norm(x, x.shape[-1:]), (ROWS,)),
         "RMS norm": Operation(lambda x, w: F.rms_norm(x, w.shape, w, 1e-6), (ROWS, WEIGHT)),
@@ -50,7 +50,7 @@ def torch_operations() -> tuple[Any, dict[str, Operation]]:
         "mean cross entropy": Operation(F.cross_entropy, (ROWS, LABELS), {"float16": "output"}),
         "attention": Operation(F.scaled_dot_product_attention, heads),
         "cumsum": Operation(lambda x: x.cumsum(-1), (ROWS,)),
-        "embedding": Operation(F.embedding, (TOKENS, ROWS), sums_rows),
+        "embedding": Operation(F.embedding, (TOKENS, ROWS), SUMS_IN_16_BITS),
     }
 
 
@@ -83,9 +83,10 @@ def jax_operations() -> tuple[Any, dict[str, Operation]]:
         "layer norm": Operation(widened(layer_norm), (ROWS, WEIGHT, WEIGHT)),
         "RMS norm": Operation(widened(rms_norm), (ROWS, WEIGHT)),
         "cross entropy": Operation(widened(cross_entropy), (ROWS, Indices("rows", below="cols"))),
-        "attention": Operation(jax.nn.dot_product_attention, heads),
+        # On a CPU, XLA cannot compile its backward pass in bfloat16 for some shapes.
+        "attention": Operation(jax.nn.dot_product_attention, heads, {"bfloat16": "gradient"}),
         "cumsum": Operation(lambda x: jnp.cumsum(x, -1), (ROWS,)),
-        "embedding": Operation(lambda ids, table: table[ids], (TOKENS, ROWS)),
+        "embedding": Operation(lambda ids, table: table[ids], (TOKENS, ROWS), SUMS_IN_16_BITS),
     }
     for name, operation in operations.items():
         operation.reference = jax.jit(operation.function)
@@ -136,7 +137,7 @@ def main() -> int:
                 print(
                     f"{framework:6}{name:19}{dtype:9}{'with gradients' if grad else 'outputs':15}"
                     f"{len(seeds) - len(messages):3} of {len(seeds)} pass, {seconds:.2f} s each"
-                    + (f"; its {inexact} is known to be inexact" if inexact else ""),
+                    + (f"; its {inexact} is known to be wrong" if inexact else ""),
                     flush=True,
                 )
                 if messages and inexact != "output":
