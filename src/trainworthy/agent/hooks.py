@@ -114,7 +114,7 @@ class Signal(Generic[P]):
         self.listeners: list[Callable[P, object]] = []
 
     def connect(self, listener: Callable[P, object]) -> None:
-        self.listeners.append(listener)
+        self.listeners = [*self.listeners, listener]  # a new list, as one may be relaying
 
     def disconnect(self, listener: Callable[P, object]) -> None:
         """It may be gone already, as when a listener disconnects itself and then raises."""
@@ -122,21 +122,11 @@ class Signal(Generic[P]):
 
     @entry_point
     def send(self, *arguments: P.args, **keywords: P.kwargs) -> None:
-        if not is_compiling() and self.listeners and get_ident() not in _paused_threads:
-            uncompiled(self._call, arguments)
-
-    def relay(self, *arguments: P.args, **keywords: P.kwargs) -> None:
-        """Send it from a listener of another signal, in which `send` does nothing."""
-        for listener in tuple(self.listeners):
-            try:
-                listener(*arguments, **keywords)
-            except Exception as error:
-                self.disconnect(listener)
-                report_fault(listener.__module__.partition(".")[2], error)
-
-    def _call(self, arguments: Any) -> None:
+        # One frame for all of this, since a watched step sends many, each with cold caches.
         global seconds_spent, _listening_since
-        thread, started = get_ident(), time.perf_counter()
+        if is_compiling() or not self.listeners or (thread := get_ident()) in _paused_threads:
+            return
+        eval_frame, started = _set_eval_frame(None), time.perf_counter()
         is_timed = thread == _MAIN_THREAD  # another thread's listeners do not hold the job up
         if is_timed:
             _listening_since = started
@@ -148,6 +138,16 @@ class Signal(Generic[P]):
             if is_timed:
                 seconds_spent += time.perf_counter() - started
                 _listening_since = None
+            _set_eval_frame(eval_frame)
+
+    def relay(self, *arguments: P.args, **keywords: P.kwargs) -> None:
+        """Send it from a listener of another signal, in which `send` does nothing."""
+        for listener in self.listeners:
+            try:
+                listener(*arguments)  # type: ignore[call-arg]
+            except Exception as error:
+                self.disconnect(listener)
+                report_fault(listener.__module__.partition(".")[2], error)
 
 
 def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:

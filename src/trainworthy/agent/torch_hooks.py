@@ -6,7 +6,7 @@ import sys
 import time
 import weakref
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -62,7 +62,7 @@ def _patch_torch(torch: ModuleType) -> None:
     scaler = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
     wrap(scaler, "scale", _scale)
     wrap(scaler, "step", _scaled_update)
-    wrap(torch.nn.Module, "__call__", _forward)
+    torch.nn.Module.__call__ = _watching_calls(torch.nn.Module.__call__)
     wrap(torch.autograd, "backward", _backward)
     wrap(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", _next_batch)
     wrap(torch.utils.data._utils.worker, "_worker_loop", _loader_worker)
@@ -70,12 +70,26 @@ def _patch_torch(torch: ModuleType) -> None:
     torch.serialization.save = torch.save
 
 
-def _forward(call: Callable[..., Any], module: Any, /, *arguments: Any, **keywords: Any) -> Any:
+def _watching_calls(call: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `wrap`, with a single frame around each of a model's many layers."""
+
+    @hooks.entry_point
+    def wrapper(module: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        if hooks.is_compiling():
+            return call(module, *arguments, **keywords)
+        if layer_started.listeners:
+            layer_started.send(module, arguments)
+        # Checkpointing runs blocks again in the backward pass.
+        if _in_forward or _in_backward or hooks.is_paused():
+            return call(module, *arguments, **keywords)
+        return _forward(call, module, arguments, keywords)
+
+    return wraps(call)(wrapper)
+
+
+@hooks.entry_point
+def _forward(call: Callable[..., Any], module: Any, arguments: Any, keywords: Any) -> Any:
     global _in_forward
-    if layer_started.listeners:
-        layer_started.send(module, arguments)
-    if _in_forward or _in_backward:  # checkpointing runs blocks again in the backward pass
-        return call(module, *arguments, **keywords)
     progress.forwards += 1
     if not (module.training and sys.modules["torch"].is_grad_enabled()):
         progress.inferences += 1

@@ -68,8 +68,9 @@ class Scheduler:
     def run(self, plan: Iterable[Step]) -> None:
         """Run these steps. A later call may run more, which see what these have found."""
         self._unfinished = {step.check.id: step for step in plan}
-        while self._unfinished:
-            for step in list(self._unfinished.values()):
+        steps = _unblocking_first(self._unfinished)
+        while steps := [step for step in steps if step.check.id in self._unfinished]:
+            for step in steps:
                 if step is not self._submitted:
                     self._advance(step)
             self._release_idle_workers()
@@ -222,3 +223,15 @@ class Scheduler:
 def _spoils_worker(outcome: Outcome) -> bool:
     is_problem = outcome.status in ("warn", "fail", "error")
     return outcome.restart_worker or (is_problem and quotes_device_error(outcome.summary))
+
+
+def _unblocking_first(plan: Mapping[str, Step]) -> list[Step]:
+    """Put first what the tool worker waits for from the job worker, so that both have work."""
+    awaited = {
+        name
+        for step in plan.values()
+        if step.check.lane == "tool" and not step.settled
+        for name in step.inputs
+        if name in plan and plan[name].check.lane == "job"
+    }
+    return sorted(plan.values(), key=lambda step: step.check.id not in awaited)

@@ -125,8 +125,8 @@ class TorchTraining:
             self._nan.expect_overflows()
 
     def _backward_started(self, loss: Any) -> None:
-        self._infer_step()
         if not self._has_seen_update:
+            self._infer_step()
             self._choose_witness()
         self._evaluation.end()
         self._is_batch_counted = False
