@@ -33,8 +33,8 @@ with torch.no_grad():
 PEAK_OF_SCAN = """
 import sys
 from pathlib import Path
-from trainworthy.facts.weight_files import LocalFiles, read_header
-from trainworthy.probes.weight_scan import scan_file
+from trainworthy.subjects.checkpoint.headers import LocalFiles, read_header
+from trainworthy.subjects.checkpoint.weight_scan import scan_file
 file = Path(sys.argv[1])
 scan_file(file, read_header(LocalFiles(file.parent), file.name), hashed=True, advance=int)
 print(next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1])
