@@ -68,15 +68,16 @@ def test_flops_agree_with_torchs_counter(name, lora_rank, tolerance):
     assert model.flops_per_token(70) == pytest.approx(counted, rel=tolerance)
 
 
-@pytest.mark.parametrize("tied", [False, True])
-def test_llama3_is_transformers_llama(tied):
+@pytest.mark.parametrize(("tied", "seq_len"), [(False, 70), (True, 70), (False, 300)])
+def test_llama3_is_transformers_llama(tied, seq_len):
+    ids = IDS.repeat(1, 5)[:, :seq_len]  # on a CPU, 300 are attended to in bands
     theirs = shaken(tiny_llama(rms_norm_eps=1e-5, rope_theta=5e5, tie_word_embeddings=tied))
     theirs.model.embed_tokens.padding_idx = None
     ours = build(f"{LLAMA},tied={tied}")
     ours.load_state_dict(theirs.state_dict())
-    expected = theirs(IDS, labels=IDS)
-    loss = ours(IDS, labels=IDS)
-    assert_close(ours(IDS), expected.logits, atol=1e-4, rtol=1e-4)
+    expected = theirs(ids, labels=ids)
+    loss = ours(ids, labels=ids)
+    assert_close(ours(ids), expected.logits, atol=1e-4, rtol=1e-4)
     assert_close(loss, expected.loss)
     (loss + expected.loss).backward()
     gradients = [{name: w.grad for name, w in each.named_parameters()} for each in (ours, theirs)]

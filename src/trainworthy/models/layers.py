@@ -1,6 +1,7 @@
 """The parts that both models are made of. B is the batch, T the length, H heads, Q their size."""
 
 from contextlib import AbstractContextManager, nullcontext
+from itertools import count
 from typing import Any
 
 import torch
@@ -22,6 +23,9 @@ _BACKENDS = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
     "math": SDPBackend.MATH,
 }
+# torch's CPU kernel leaves out masked keys only in whole blocks (FlashAttentionKernel.cpp).
+_CPU_KEY_BLOCK = 512
+_BAND = 128  # queries
 
 
 def linear(inputs: int, outputs: int) -> nn.Linear:
@@ -73,6 +77,8 @@ class Attention(nn.Module):
         if group > 1 and not self._can_share_heads(q):
             k, v, group = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), 1
         sharing: dict[str, Any] = {"enable_gqa": True} if group > 1 else {}
+        if self.config.attention == "sdpa" and _gains_from_bands(q):
+            return _attend_in_bands(q, k, v, **sharing)
         with only_backend(self.config.attention):
             return functional.scaled_dot_product_attention(q, k, v, is_causal=True, **sharing)
 
@@ -82,6 +88,24 @@ class Attention(nn.Module):
         if major is None or not _SDPA_SHARES_HEADS:
             return _SDPA_SHARES_HEADS
         return q.dtype != torch.float32 and major >= 8 and self.config.attention != "efficient"
+
+
+def _gains_from_bands(q: Tensor) -> bool:
+    is_on_cpu = q.is_cpu and cuda_major_version(q) is None  # `fit` traces a GPU on CPU tensors
+    return is_on_cpu and 2 * _BAND < q.shape[2] <= _CPU_KEY_BLOCK
+
+
+def _attend_in_bands(q: Tensor, k: Tensor, v: Tensor, **sharing: Any) -> Tensor:
+    """Causal attention in which each band of queries is given only the keys up to its end."""
+    seq_len = q.shape[2]
+    mask = q.new_full((seq_len, seq_len), -torch.inf).triu_(1)
+    bands = []
+    for end, queries in zip(count(_BAND, _BAND), q.split(_BAND, 2), strict=False):
+        band = functional.scaled_dot_product_attention(
+            queries, k[:, :, :end], v[:, :, :end], mask[end - _BAND : end, :end], **sharing
+        )
+        bands.append(band.transpose(1, 2))  # as the output layer takes them, which spares a copy
+    return torch.cat(bands, 1).transpose(1, 2)
 
 
 def cuda_major_version(x: Tensor) -> int | None:
