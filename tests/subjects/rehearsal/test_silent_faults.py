@@ -149,17 +149,24 @@ def test_batch_as_time_sigmoid_lasting_dropout_scaled_step_and_unlike_images():
     assert "not normalized alike" in run.result("rehearsal.validation")["summary"]
 
 
-def test_a_gradient_that_is_nan_names_its_parameter():
-    write_job("""
+@pytest.mark.parametrize(
+    ("end", "found"),
+    [("", {}), ("model.save()", {"run": "fail"}), ("os.abort()", {"run": "fail"})],
+    ids=["alone", "before-an-exception", "before-a-signal"],
+)
+def test_a_gradient_that_is_nan_names_its_parameter(end, found):
+    write_job(f"""
+        import os
         for step in range(1000):
             x, y = rows(16).tensors
             loss = F.cross_entropy(model(x), y) + (model.bias * 0).sqrt().sum()
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
+        {end}
     """)
     run = rehearse()
-    assert statuses(run) == {"finite": "fail"}
+    assert statuses(run) == {"finite": "fail", **found}
     assert "At step 1 the loss is finite, but the weights of bias" in run.text
 
 
@@ -271,6 +278,12 @@ def test_ranks_that_drift_apart_write_one_file_and_mix_tensors():
     run = rehearse(command=torchrun())
     assert statuses(run) == {"replicas": "fail", "checkpoint": "warn"}, run.text
     assert "ranks 0 and 1" in run.result("rehearsal.replicas")["summary"]
+
+
+def test_ranks_that_drift_apart_are_reported_beside_a_later_crash():
+    write_job(RANKS.format(called="model", saves="rank == 0", dtype="torch.flaot32"))
+    run = rehearse(command=torchrun())
+    assert statuses(run) == {"replicas": "fail", "run": "fail"}, run.text
 
 
 @pytest.mark.slow

@@ -64,6 +64,7 @@ def replicas(rehearsal: Rehearsal) -> Outcome:
     compared, with no collective. Shards, tensor-parallel slices and buffers are left out.
     """
     from trainworthy.agent.observers.events import Replica
+    from trainworthy.subjects.rehearsal.ranks import echo_level
 
     if unobserved := why_unobserved("replicas", rehearsal):
         return unobserved
@@ -81,7 +82,10 @@ def replicas(rehearsal: Rehearsal) -> Outcome:
         else next((f for f in findings if f and f.status == "fail"), None)
     )
     if finding:
-        return finding.caused_by("rehearsal.collectives")
+        # A mismatch of collectives may also be why the run hung or was aborted, but no typo is.
+        crash = rehearsal.run.crash
+        is_apart = crash and not echo_level(crash)
+        return finding if is_apart else finding.caused_by("rehearsal.collectives")
     if compared[0][min(compared[0])].wrapper == "sharded":
         return skipped("the weights are sharded", applies=False)
     return passed(f"{len(compared[0])} ranks hold the same weights after a step")

@@ -53,7 +53,7 @@ def rows(rehearsal: Rehearsal) -> Iterator[Outcome]:
     elif datasets:
         why = f": {datasets[0].bad[0].found}" if datasets[0].bad else ""
         yield skipped(f"its data could not be read again in a fork of the job{why}")
-    elif run.has_ended_well or (run.crash and run.steps):  # the sweep follows an exception too
+    elif run.has_ended_well:
         yield skipped("the job reads no DataLoader, token file or array", applies=False)
     else:
         yield blocked(RUN)

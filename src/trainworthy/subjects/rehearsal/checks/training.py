@@ -232,7 +232,7 @@ def finite(rehearsal: Rehearsal) -> Outcome:
     An overflow that a GradScaler drops does not count. After a skip it only warns, since the jump
     in the learning rate may be the cause. In JAX it sees the state that is fed back.
     """
-    from trainworthy.agent.observers.events import NotFinite
+    from trainworthy.agent.observers.events import NotFinite, Swept
 
     if unobserved := why_unobserved("finite", rehearsal, needs_torch=False):
         return unobserved
@@ -262,8 +262,10 @@ def finite(rehearsal: Rehearsal) -> Outcome:
     report = failed if is_lasting and not first.is_after_skip else warned
     finding = report(summary, fix=fix, subject=place(first.line), rank=first.rank)
     reported = reported_by_trainer(run, "trainer.labels", "trainer.gradients", "trainer.weights")
+    if run.all(Swept):  # with no rows read, that check stands for a later crash
+        finding = finding.caused_by("rehearsal.rows")
     return reported or finding.caused_by(
-        *("rehearsal.rows", "rehearsal.labels", "rehearsal.schedule", "rehearsal.gradients")
+        "rehearsal.labels", "rehearsal.schedule", "rehearsal.gradients"
     )
 
 
