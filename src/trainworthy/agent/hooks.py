@@ -132,7 +132,7 @@ class Signal(Generic[P]):
             _listening_since = started
         _paused_threads.add(thread)
         try:
-            self.relay(*arguments)  # type: ignore[call-arg]
+            self.relay(*arguments, **keywords)
         finally:
             _paused_threads.discard(thread)
             if is_timed:
@@ -144,7 +144,7 @@ class Signal(Generic[P]):
         """Send it from a listener of another signal, in which `send` does nothing."""
         for listener in self.listeners:
             try:
-                listener(*arguments)  # type: ignore[call-arg]
+                listener(*arguments, **keywords)
             except Exception as error:
                 self.disconnect(listener)
                 report_fault(listener.__module__.partition(".")[2], error)

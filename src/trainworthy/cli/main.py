@@ -12,9 +12,9 @@ from importlib import import_module
 import trainworthy
 from trainworthy.cli.parser import Parser, described
 from trainworthy.core.errors import UsageError, did_you_mean
+from trainworthy.util.interpreter import collect_garbage_rarely
 
 EXIT_USAGE, EXIT_INTERRUPTED = 2, 130
-_GC_THRESHOLD = 50_000  # new objects
 
 # Each is a module here with `add_arguments(parser)` and `run(arguments) -> exit code`.
 COMMANDS = {
@@ -37,9 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name in ("stdin", "stdout", "stderr"):
         if getattr(sys, name) is None:  # closed, as some daemons and schedulers leave them
             setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115
-    # Starting makes many objects and no garbage: spare the searches for it, now and at exit.
-    gc.set_threshold(_GC_THRESHOLD)
-    atexit.register(gc.freeze)
+    collect_garbage_rarely()
+    atexit.register(gc.freeze)  # which spares the search for it at exit
     try:
         return _run(list(sys.argv[1:] if argv is None else argv))
     except UsageError as error:

@@ -1,7 +1,6 @@
 """The first steps of a worker, before anything else is imported."""
 
 import faulthandler
-import gc
 import os
 import signal
 import sys
@@ -9,7 +8,6 @@ import sys
 from trainworthy.engine.keeper import fork_keeper
 
 MAY_LOAD_TORCH = "may-load-torch"  # an argument before the package's path
-GC_THRESHOLD = 50_000  # new objects; the default is 700, and 2,000 from Python 3.13
 
 # Given to `python -c`. It must parse in any Python, to tell us that it is too old. It loads our
 # package alone, by its path: the job must never see our site-packages.
@@ -44,8 +42,9 @@ def start() -> None:
         # A crash is a finding; it must not leave a core file in the user's folder.
         resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
 
-    # Importing our modules makes many objects and no garbage, so look for it less often.
-    gc.set_threshold(GC_THRESHOLD)
+    from trainworthy.util.interpreter import collect_garbage_rarely
+
+    collect_garbage_rarely()
 
     from trainworthy.engine.worker import serve
 

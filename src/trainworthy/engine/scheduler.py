@@ -226,12 +226,12 @@ def _spoils_worker(outcome: Outcome) -> bool:
 
 
 def _unblocking_first(plan: Mapping[str, Step]) -> list[Step]:
-    """Put first what the tool worker waits for from the job worker, so that both have work."""
+    """Put first what one worker waits for from another, so that all have work."""
     awaited = {
         name
         for step in plan.values()
-        if step.check.lane == "tool" and not step.settled
+        if not step.settled
         for name in step.inputs
-        if name in plan and plan[name].check.lane == "job"
+        if name in plan and plan[name].check.lane != step.check.lane
     }
     return sorted(plan.values(), key=lambda step: step.check.id not in awaited)

@@ -1,10 +1,16 @@
-"""The running interpreter, described for a process that runs under another one."""
+"""The running interpreter: its packages, its garbage collector, and its description."""
 
+import gc
 import os
 import platform
 import sys
 from importlib.util import find_spec
 from typing import Any
+
+
+def collect_garbage_rarely() -> None:
+    """Speed up a process's start: importing our modules makes many objects and no garbage."""
+    gc.set_threshold(50_000)  # new objects; the default is 700, and 2,000 from Python 3.13
 
 
 def is_installed(package: str) -> bool:

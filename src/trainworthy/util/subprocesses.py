@@ -18,6 +18,17 @@ _OUTPUT_BYTES, _TRACE_BYTES = 8 * KIB, 256 * KIB
 Message = TypeVar("Message")
 
 
+def dumped_frames(dump: str) -> list[tuple[str, int, str]]:
+    """Read `faulthandler`'s stack of the thread that crashed, or else of the main one.
+
+    Each frame is a file, a line and a function. The innermost is first.
+    """
+    threads = re.split(r"(?=(?:Current thread|Thread) 0x)", dump)  # the main one comes last
+    stack = next((thread for thread in threads if thread.startswith("Current")), threads[-1])
+    found = re.findall(r'File "(.*)", line (\d+) in (.*)', stack)
+    return [(file, int(line), function) for file, line, function in found]
+
+
 class Child(Generic[Message]):
     """Nothing here blocks.
 
@@ -69,12 +80,7 @@ class Child(Generic[Message]):
 
     @property
     def frames(self) -> list[tuple[str, int, str]]:
-        """The stack of the thread that crashed, or else of the main one. Innermost first."""
-        trace = self._trace.decode(errors="replace")
-        threads = re.split(r"(?m)^(?=(?:Current thread|Thread) 0x)", trace)
-        stack = next((thread for thread in threads if thread.startswith("Current")), threads[-1])
-        found = re.findall(r'File "(.*)", line (\d+) in (.*)', stack)
-        return [(file, int(line), function) for file, line, function in found]
+        return dumped_frames(self._trace.decode(errors="replace"))
 
     def clear_output(self) -> None:
         self._trace = self._output = b""

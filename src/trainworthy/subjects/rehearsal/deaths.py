@@ -11,7 +11,7 @@ from trainworthy.agent.frames import is_user_file
 from trainworthy.agent.rehearse.events import Resuming
 from trainworthy.core.errors import signal_name
 from trainworthy.core.outcome import Outcome, failed
-from trainworthy.subjects.log.known_errors import match_error
+from trainworthy.subjects.log.known_errors import KnownError, match_error
 from trainworthy.subjects.rehearsal import messages, ranks
 from trainworthy.subjects.rehearsal.fatal_signals import dumped_stack, signals_in
 from trainworthy.subjects.rehearsal.results import Run, place, shown_path
@@ -92,10 +92,9 @@ def _signal_of(run: Run) -> int | None:
 
 def _exit(run: Run) -> Death:
     code, number = run.exit_code or 0, _signal_of(run)
-    name = number and signal_name(number)
+    would, did = _how_it_ended(code, number)
     last_words, dump = _around_fatal_error(run.output)
-    known = match_error("\n".join(last_words[-4:])) if dump else None
-    known = known or match_error(f"exitcode : -{number}" if name else "\n".join(run.output[-60:]))
+    known = _known_cause(run, number)
     frame = ranks.users_frame(dumped_stack("\n".join(dump)) or _last_traceback(run.output))
     step = run.figures.step if run.figures else 0
     when = "while it runs" + messages.how_far(step, run) if step else "before its first step"
@@ -103,7 +102,7 @@ def _exit(run: Run) -> Death:
     if frame and dump and not (known and known.role == "root"):
         fix = f"check the compiled library that {place(frame)} calls, and what it is given"
     outcome = failed(
-        f"The job would {f'be killed by {name}' if name else f'exit with code {code}'} {when}:",
+        f"The job would {would} {when}:",
         fix=fix,
         subject=place(frame),
         details=[*messages.quoted(frame), *([known.cause] if known else [])],
@@ -112,8 +111,24 @@ def _exit(run: Run) -> Death:
         phase="train" if step else "start",
         exit_code=code,
     )
-    happened = f"was killed by {name}" if name else f"exited with code {code}"
-    return Death(outcome, f"{happened} {when}", "\n".join(last_words[-20:]))
+    return Death(outcome, f"{did} {when}", "\n".join(last_words[-20:]))
+
+
+def _how_it_ended(code: int, signal_number: int | None) -> tuple[str, str]:
+    """Word it twice: as what the job would do, and as what it did."""
+    if name := signal_number and signal_name(signal_number):
+        return f"be killed by {name}", f"was killed by {name}"
+    return f"exit with code {code}", f"exited with code {code}"
+
+
+def _known_cause(run: Run, signal_number: int | None) -> KnownError | None:
+    """Match what a library printed before it aborted, or else the signal, or else the output."""
+    last_words, dump = _around_fatal_error(run.output)
+    if dump and (known := match_error("\n".join(last_words[-4:]))):
+        return known
+    if signal_number:
+        return match_error(f"exitcode : -{signal_number}")
+    return match_error("\n".join(run.output[-60:]))
 
 
 def _around_fatal_error(output: list[str]) -> tuple[list[str], list[str]]:

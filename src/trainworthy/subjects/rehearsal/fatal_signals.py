@@ -7,6 +7,7 @@ import signal
 
 from trainworthy.agent.events import Frame
 from trainworthy.agent.frames import AGENT_FOLDER, is_user_file
+from trainworthy.util.subprocesses import dumped_frames
 
 # As torchrun, multiprocessing and subprocess word it.
 _SIGNAL = re.compile(r"exitcode *: -(\d+)|(?:with signal |Signals\.)(SIG\w+)")
@@ -20,8 +21,5 @@ def signals_in(text: str) -> list[int]:
 
 def dumped_stack(text: str) -> list[Frame]:
     """Return the frames of the thread that crashed, or else of the main one. Outermost first."""
-    threads = re.split(r"(?=(?:Current thread|Thread) 0x)", text)  # the main one comes last
-    thread = next((thread for thread in threads if thread.startswith("Current")), threads[-1])
-    found = re.findall(r'File "(.*)", line (\d+) in (.*)', thread)
-    frames = [Frame(file, int(line), name, is_user_file(file)) for file, line, name in found]
+    frames = [Frame(file, n, name, is_user_file(file)) for file, n, name in dumped_frames(text)]
     return [frame for frame in reversed(frames) if not frame.file.startswith(AGENT_FOLDER)]

@@ -50,13 +50,14 @@ def install(options: Options) -> None:
 
 class _Sweep:
     def __init__(self, options: Options) -> None:
-        self._is_full, self._budget_seconds = options.is_full, options.budget_seconds
+        self._options = options
         self._with_splits = "rehearsal.validation" in options.checks
         self._has_run = self._has_crashed = False
         self._started = self._told_at = self._deadline = 0.0
 
     def run_if_late(self) -> None:
-        if not self._is_full and budget.seconds_left() < _LAST_CALL * self._budget_seconds:
+        is_late = budget.seconds_left() < _LAST_CALL * self._options.budget_seconds
+        if is_late and not self._options.is_full:
             self.run()
 
     def note_crash(self) -> None:
@@ -67,7 +68,7 @@ class _Sweep:
             return
         self._has_run = True
         self._started = self._told_at = time.monotonic()
-        seconds = math.inf if self._is_full else 0.8 * budget.seconds_left()
+        seconds = math.inf if self._options.is_full else 0.8 * budget.seconds_left()
         latest = feeds.latest() if self._has_crashed else None
         at_crash = self._read_recent(latest) if latest else Tally()
         if self._has_crashed and not at_crash.bad:  # the budget is better spent on another attempt
@@ -163,7 +164,7 @@ class _Sweep:
         started = time.monotonic()
         seconds = (self._deadline - started) / turns
         slowest = feed.longest_wait_seconds if feed else 0
-        glance = self._budget_seconds * (1 if self._is_full else _GLANCE)
+        glance = self._options.budget_seconds * (1 if self._options.is_full else _GLANCE)
 
         def goes_on(tally: Tally) -> bool:
             now = time.monotonic()
