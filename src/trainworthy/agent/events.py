@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 
 class Frame(NamedTuple):
@@ -53,8 +53,8 @@ class Crash(Event):
     is_ours: bool  # it began in the agent
     step: int
     activity: str
-    handler: Frame | None = None  # if the job's own `except` took it, and the process went on
-    is_in_thread: bool = False  # then `handler` is the line that started it
+    handler: Frame | None = None  # if the process went on: the line of what it `ended_in`
+    ended_in: Literal["except", "thread", "command"] = "except"
 
 
 @dataclass(frozen=True, kw_only=True)

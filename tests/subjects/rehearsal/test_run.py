@@ -299,6 +299,55 @@ def test_a_save_by_the_clock_is_run_when_the_real_job_would():
     assert 90 * 60 / 20 < seconds_in < 90 * 60 * 20  # steps this short are timed roughly
 
 
+COPIES = """
+import subprocess
+for step in range(10**6):
+    train_step()
+    if step % 5000 == 4999:
+        {command}  # here
+        torch.save(model.state_dict(), f"{{step}}.pt")
+"""
+
+
+@pytest.mark.parametrize(
+    ("command", "reason"),
+    [
+        ('os.system("cp train.py absent/copy.py")', "since absent does not exist"),
+        ('subprocess.run(["cp", "-f", "last.pt", "best.pt"])', "since last.pt does not exist"),
+        ('os.system("mv 4999.pt previous.pt")', None),
+        ('subprocess.call(f"mv {step - 10000}.pt old.pt", shell=True)', None),
+        ('os.system("absent-nvidia-smi")', None),
+        ('__import__("pickle").dumps(os.system)', None),
+    ],
+    ids=["no-folder", "no-source", "fails-once", "of-a-skipped-step", "no-copy", "pickled"],
+)
+def test_a_copy_by_a_command_whose_failure_goes_unheard(command, reason):
+    write_job(COPIES.format(command=command))
+    run, result = only_run()
+    assert result["status"] == ("warn" if reason else "pass"), run.text
+    if reason:
+        assert result["summary"].startswith("A save would fail (after step 5,000")
+        assert (result["subject"], reason in run.text) == (line_of("# here"), True)
+
+
+@pytest.mark.parametrize(("patience", "is_reached"), [(10**9, False), (0, True)])
+def test_early_stopping_is_named_unless_it_was_reached(patience, is_reached):
+    write_job(f"""
+        class Stopper:
+            def __call__(self, loss):
+                return loss > {patience}
+        early_stop = Stopper()
+        for step in range(10**6):
+            if early_stop(train_step()):
+                print("stopping")
+                break
+    """)
+    run, result = only_run()
+    note = f"not reached: early stopping ({line_of('if early_stop')})"
+    assert (result["status"], note in result["data"]["notes"]) == ("pass", not is_reached)
+    assert ("early stopping" in run.text) is not is_reached
+
+
 BACKGROUND = """
 from concurrent.futures import ThreadPoolExecutor
 from threading import Thread

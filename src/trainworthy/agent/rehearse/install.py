@@ -5,7 +5,7 @@ from __future__ import annotations
 from .. import crashes, heartbeat, hooks, observers, torch_hooks
 from ..adapters import flax, hub, jax, lightning, trackers, transformers
 from ..skip import driver
-from . import audit, figures, garbage, optimizers, phases, threads
+from . import audit, commands, figures, garbage, optimizers, phases, threads
 from .options import Options
 
 HEARTBEAT_SECONDS = 0.25
@@ -16,6 +16,7 @@ def install(options: Options) -> None:
     torch_hooks.install()
     crashes.install(reports_exits=True)
     threads.install()
+    commands.install()
     optimizers.install()
     driver.install(options)
     phases.install(options)

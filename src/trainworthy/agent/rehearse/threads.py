@@ -66,4 +66,4 @@ def _report(error: BaseException | None, line: Frame | None, step: int) -> None:
         with hooks.reporting_faults("rehearse.threads"):
             crash = crashes.describe(error)
             frames, step = [line, *crash.frames], step or crash.step
-            channel.emit(replace(crash, frames=frames, step=step, handler=line, is_in_thread=True))
+            channel.emit(replace(crash, frames=frames, step=step, handler=line, ended_in="thread"))

@@ -9,7 +9,7 @@ from .. import channel, crashes, hooks, torch_hooks
 from ..frames import stack_of
 from ..progress import progress, step_ended
 from ..rehearse.options import Options
-from . import budget, length, loaders, loading, probes, schedulers
+from . import budget, early_stops, length, loaders, loading, probes, schedulers
 from .events import Length, LoopNotSeen, LoopPlace, Loops, MetricTest
 from .followers import registry
 from .loops import Loop
@@ -57,7 +57,8 @@ def report_loops() -> None:
         for site, loop in _training.items()
     ]
     tests = [MetricTest(s.at, s.was_true) for s in SITES.values() if s.was_true is not None]
-    channel.emit(Loops(places=places, metric_tests=tests))
+    stops = sorted(SITES[key].at for key in early_stops.unreached)
+    channel.emit(Loops(places=places, metric_tests=tests, early_stops=stops))
 
 
 def _report_caught(site: Site, error: BaseException) -> None:

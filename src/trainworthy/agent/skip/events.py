@@ -73,3 +73,4 @@ class Loops(Event):
 
     places: list[LoopPlace]
     metric_tests: list[MetricTest]
+    early_stops: list[Frame]  # that have not been taken

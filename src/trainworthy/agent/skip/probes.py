@@ -13,7 +13,7 @@ from typing import Any
 from .. import hooks, torch_hooks
 from ..hooks import Signal, entry_point
 from ..progress import progress
-from . import marks, records, timers
+from . import early_stops, marks, records, timers
 from .followers import is_list, number, registry, whole_number
 from .loops import Loop
 from .sites import SITES, Site
@@ -160,6 +160,10 @@ def _timer(key: str, outcome: Any) -> Any:
     return hooks.uncompiled(timers.decide, site, outcome)
 
 
+def _stopping(key: str) -> None:
+    early_stops.unreached.discard(key)
+
+
 def _caught(key: str) -> None:
     if not hooks.is_compiling() and (site := _site(key)) and (error := sys.exc_info()[1]):
         error_caught.send(site, error)
@@ -221,6 +225,7 @@ _PROBES: dict[str, Callable[..., Any]] = {
     "nonzero": _nonzero,
     "record": _record,
     "timer": _timer,
+    "stopping": _stopping,
     "caught": _caught,
     "name": _name,
     "attribute": _attribute,

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from typing import Any, Literal
 
 from ..events import Frame
-from . import records, timers
+from . import early_stops, records, timers
 from .sites import SITES, Site
 from .syntax import last_name, names_in
 
@@ -130,8 +130,13 @@ class _Rewriter(ast.NodeTransformer):
         if self._is_users:
             self._records.update(records.tests_in_if(node))
             self._timers.update(set(timers.tests_in_if(node)) - self._records.keys())
+        is_early_stop = self._is_users and ends == "job" and early_stops.is_early_stop(node)
         node.test = self._test(node.test, ends)
         node.body, node.orelse = self._block(node.body), self._block(node.orelse)
+        if is_early_stop:
+            site = self._site(node)
+            early_stops.unreached.add(ast.literal_eval(site))
+            node.body.insert(0, _statement("stopping", node, site))
         return node
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:

@@ -57,6 +57,11 @@ def not_reached(job: Job, rehearsal: Rehearsal, reached: list[str]) -> list[str]
     if "end" in reached and "save" not in reached and loops:
         guards = [test.at for test in loops.metric_tests if doubts.guards_a_save(test)]
         missed += [f"the save that needs a better metric ({place(at)})" for at in guards[:1]]
+    if "end" in reached and loops:
+        stops = [
+            at for at in loops.early_stops for loop in loops.places if messages.is_inside(at, loop)
+        ]
+        missed += [f"early stopping ({place(at)})" for at in stops[:1]]
     if "end" not in reached:
         line = run.crash and messages.crash_line(run.crash, run)
         lines = messages.after_the_loop(run)

@@ -57,6 +57,8 @@ def _is_survived(crash: Crash, run: Run) -> bool:
 
 def _has_ended_training(crash: Crash, run: Run) -> bool:
     """Whether the job caught it outside the loop that it broke. Its own classes may mean `stop`."""
+    if crash.ended_in == "command":
+        return False
     is_builtin = crash.type != "Exception" and hasattr(builtins, crash.type)
     loops = messages.loops_around(crash, run)
     return bool(crash.handler and is_builtin) and any(

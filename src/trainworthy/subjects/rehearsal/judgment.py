@@ -186,7 +186,7 @@ def _stall(job: Job, run: Run) -> Outcome:
     if not step and any(status.busy_share > 0.1 for status in own):
         summary = "The job runs, but has taken no training step, so it may never take one:"
         fix = "see what its first step waits for, such as a warm-up; if it is slow, raise --timeout"
-    if dead := next((crash for crash in run.all(Crash) if crash.is_in_thread), None):
+    if dead := next((crash for crash in run.all(Crash) if crash.ended_in == "thread"), None):
         line = place(messages.crash_line(dead, run))
         details += [f"A thread has died at {line}:", *messages.error_lines(dead)]
         fix = f"correct {line}, if the job waits for that thread"

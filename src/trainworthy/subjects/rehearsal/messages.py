@@ -44,6 +44,8 @@ def error_lines(crash: Crash) -> list[str]:
     text = f"{crash.type}: {without_colors(crash.message)}".strip().removesuffix(":")
     if crash.type == "SystemExit" and crash.message.lstrip("-").isdigit():
         return [f"It exits with code {crash.message}."]
+    if crash.ended_in == "command":
+        return [f"{crash.message}."]
     if "Traceback (most recent call last)" in text:  # of a worker: its last lines are the error
         text = re.split(r'(?m)^  File ".*\n(?:    .*\n)*', f"{text}\n")[-1]
     lines = [line.strip() for line in text.splitlines() if line.strip()]
@@ -64,9 +66,12 @@ def _is_main_call(frame: Frame) -> bool:
 
 
 def caught_by(crash: Crash) -> str:
-    if crash.is_in_thread:
-        return f"It ends only the thread that {place(crash.handler)} starts."
-    return f"The `except` at {place(crash.handler)} catches it."
+    at = place(crash.handler)
+    return {
+        "except": f"The `except` at {at} catches it.",
+        "thread": f"It ends only the thread that {at} starts.",
+        "command": "Python raises no error for that; subprocess.run(..., check=True) would.",
+    }[crash.ended_in]
 
 
 def known_error(crash: Crash) -> KnownError | None:
@@ -80,6 +85,8 @@ def known_error(crash: Crash) -> KnownError | None:
 
 def phase_of(crash: Crash, run: Run) -> str:
     """The phase that it crashed in: start, train, last-batch, evaluate, save or end."""
+    if crash.ended_in == "command":
+        return "save"
     line = crash_line(crash, run)
     is_in_loop = bool(loops_around(crash, run))
     functions = [frame.function for frame in crash.frames]
