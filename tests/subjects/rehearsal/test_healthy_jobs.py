@@ -43,6 +43,19 @@ JOBS = {
             with torch.no_grad():
                 generator(torch.randn(16, 4))
     """,
+    "adversarial-training": """
+        model = net()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for epoch in range(200):
+            for x, y in loader:
+                model.eval()
+                noise = torch.zeros_like(x, requires_grad=True)
+                for _ in range(3):
+                    F.cross_entropy(model(x + noise), y).backward()
+                    noise.data += 0.01 * noise.grad.sign()
+                model.train()
+                update(F.cross_entropy(model(x + noise.detach()), y), optimizer)
+    """,
     "distillation-warm-up-and-average": """
         import copy
         student, teacher = net(), net().eval()
@@ -356,7 +369,12 @@ JOBS = {
                 update(F.binary_cross_entropy_with_logits(model(user, items), liked), optimizer)
     """,
 }
-EVERY_TIME = ("gan", "distillation-warm-up-and-average", "compiled-with-a-script")
+EVERY_TIME = (
+    "gan",
+    "adversarial-training",
+    "distillation-warm-up-and-average",
+    "compiled-with-a-script",
+)
 
 
 @pytest.mark.parametrize(

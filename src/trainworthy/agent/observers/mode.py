@@ -13,7 +13,7 @@ from .. import channel, hooks, torch_hooks
 from ..events import Frame
 from ..frames import is_user_file, stack_of, user_line
 from ..hooks import Signal
-from ..progress import progress
+from ..progress import progress, step_ended
 from ..rehearse import optimizers, phases
 from ..rehearse.options import Options
 from ..skip import marks, probes
@@ -37,6 +37,7 @@ class _History:
 _histories: weakref.WeakKeyDictionary[Any, _History] = weakref.WeakKeyDictionary()
 _switching: Signal[[Any]] = Signal()
 _awaiting_backward: list[tuple[Any, WrongMode]] = []
+_awaiting_step: dict[int, WrongMode] = {}  # by the `id` of the model
 _in_every_step: set[Frame | None] = set()
 _reported: set[str] = set()
 _depth = 0
@@ -49,6 +50,7 @@ def install(options: Options) -> None:
     _switching.connect(_note_switch)
     torch_hooks.forward_started.connect(_note_forward)
     torch_hooks.backward_started.connect(_confirm_training)
+    step_ended.connect(_report_training)
 
 
 def _train(train: Callable[..., Any], module: Any, /, *arguments: Any, **keywords: Any) -> Any:
@@ -85,6 +87,8 @@ def _note_forward(model: Any, arguments: Any, keywords: Any) -> None:
     history = _history_of(model)
     if has_graph and model.training:
         history.has_trained_in_train_mode |= phases.is_in_step() or not progress.steps
+        # An adversarial attack's backward passes are in eval mode, and the step's own follows them.
+        _awaiting_step.pop(id(model), None)
     is_suspect = has_graph != model.training or (model.training and progress.activity != "train")
     is_suspect |= model.training and not phases.is_in_step()
     if not has_graph or not phases.is_in_step():
@@ -122,8 +126,13 @@ def _confirm_training(loss: Any) -> None:
         # A GAN may hold one model in eval mode while it trains the other.
         is_any_training = any(other.training for other in tensors.models.values())
         if not model.training and (len(optimizers.made_at) == 1 or not is_any_training):
-            _report(finding)
+            _awaiting_step.setdefault(id(model), finding)
     _awaiting_backward.clear()
+
+
+def _report_training() -> None:
+    for finding in _awaiting_step.values():
+        _report(finding)
 
 
 def _is_trained(model: Any) -> bool:
