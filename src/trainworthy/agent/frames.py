@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from functools import lru_cache
 from types import FrameType, TracebackType
@@ -31,6 +32,12 @@ def is_user_file(path: str) -> bool:
         or any(home and path.startswith(os.path.dirname(home) + os.sep) for home in homes)
         or os.path.dirname(path) == os.path.dirname(sys.executable)  # a console script
     )
+
+
+def installed_package(path: str) -> str | None:
+    """The top-level package of a file in `site-packages`."""
+    found = re.search(r".*/(?:site|dist)-packages/([^/]+)", path)
+    return found[1] if found else None
 
 
 def stack_of(frame: FrameType | None) -> list[Frame]:

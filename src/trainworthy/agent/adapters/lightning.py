@@ -66,6 +66,10 @@ def install(options: Options) -> None:
         folder = package.replace(".", "/")
         loading.library_files.update({f"{folder}/{end}": f for end, f in _FUNCTIONS.items()})
         hooks.when_imported(f"{package}.trainer.trainer", patch)
+    for package in ("lightning.fabric", "lightning_fabric"):
+        hooks.when_imported(
+            f"{package}.fabric", lambda module: hooks.wrap(module.Fabric, "save", _fabric_save)
+        )
 
 
 def _lengthen(loop: Any) -> None:
@@ -92,8 +96,21 @@ def _save_checkpoint(save: Callable[..., Any], trainer: Any, /, *rest: Any, **ke
     result = save(trainer, *rest, **keywords)
     given = dict(zip(("filepath", "weights_only"), rest, strict=False)) | keywords
     path = os.path.abspath(given["filepath"])
-    progress.saves += 1  # it saves into memory first, and then through fsspec
-    phases.note_save(path)
+    _note_save(path)
     if not given.get("weights_only") and trainer.global_step:
         channel.emit(OwnCheckpoint(path=path, is_final=False, trainer_number=_calls))
     return result
+
+
+def _fabric_save(save: Callable[..., Any], fabric: Any, /, *rest: Any, **keywords: Any) -> Any:
+    progress.activity = "save"
+    result = save(fabric, *rest, **keywords)
+    if fabric.is_global_zero:
+        _note_save(rest[0] if rest else keywords["path"])
+    return result
+
+
+def _note_save(path: str) -> None:
+    """No hook sees it, as Lightning saves into memory first, and then through fsspec."""
+    progress.saves += 1
+    phases.note_save(path)

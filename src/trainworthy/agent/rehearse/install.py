@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .. import crashes, heartbeat, hooks, observers, torch_hooks
-from ..adapters import flax, hub, jax, lightning, trackers, transformers
+from ..adapters import flax, hub, jax, lightning, loops_only, trackers, transformers
 from ..skip import driver
 from . import audit, commands, figures, garbage, optimizers, phases, threads
 from .options import Options
@@ -23,6 +23,7 @@ def install(options: Options) -> None:
     figures.install()
     for adapter in (transformers, lightning):
         adapter.install(options)
+    loops_only.install()
     jax.install()
     flax.install()
     observers.install(options)

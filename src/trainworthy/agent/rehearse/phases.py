@@ -22,6 +22,7 @@ from .options import Options
 CHECKPOINT_SUFFIXES = (
     *(".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".distcp", ".tar", ".model", ".weights"),
     *(".pkl", ".pickle", ".npy", ".npz", ".msgpack", ".eqx", ".joblib", "_CHECKPOINT_METADATA"),
+    *(".keras", ".zip"),
 )
 _STEPS_AFTER_RESUME = 2
 _MAX_ACCUMULATION = 1024

@@ -6,7 +6,7 @@ import sys
 from dataclasses import replace
 
 from .. import channel, crashes, hooks, torch_hooks
-from ..frames import stack_of
+from ..frames import installed_package, stack_of
 from ..progress import progress, step_ended
 from ..rehearse.options import Options
 from . import budget, early_stops, length, loaders, loading, probes, schedulers
@@ -87,10 +87,9 @@ def _note_step() -> None:
 
 
 def _is_plumbing(file: str) -> bool:
-    folders = file.split("/")[:-1]
-    is_installed = "site-packages" in folders or "dist-packages" in folders
-    is_standard = file.startswith(("<", sys.base_prefix + "/lib")) and not is_installed
-    return is_standard or (is_installed and any(name in folders for name in _NOT_LOOPS))
+    if package := installed_package(file):
+        return package in _NOT_LOOPS
+    return file.startswith(("<", sys.base_prefix + "/lib"))
 
 
 def _end_iteration(loop: Loop) -> None:

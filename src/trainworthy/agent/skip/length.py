@@ -16,6 +16,8 @@ def total_steps(loops: Sequence[Loop], has_run_out: bool = False) -> int | None:
         return None
     last_of_job = _steps_to_end(inner, "job")
     ends = [0] if has_run_out else [_steps_of_data(inner), _steps_to_end(inner, "loop")]
+    if inner.root is None and loops[1:]:  # the `break` of an inner `while True` ends one epoch
+        ends, last_of_job = [*ends, last_of_job], None
     left = min((steps for steps in ends if steps is not None), default=None)
     if left is None and last_of_job is None:
         left = max(_steps_to_changes(inner), default=None)  # `is_last = step == max_steps`

@@ -13,7 +13,7 @@ from types import CodeType
 from typing import Any
 
 from .. import hooks
-from ..frames import is_user_file
+from ..frames import installed_package, is_user_file
 from .rewrite import rewrite
 
 # Rewriting costs ten times as much as loading bytecode, so other modules are left alone.
@@ -22,6 +22,7 @@ _MAY_MATTER = re.compile(
     rb"|^\s*(for|while|if|elif|return)\b.*(step|epoch|iter|batch|loader)|(step|iter|epoch)\w* \+= ",
     re.MULTILINE,
 )
+_CALLBACKS = re.compile(r"(callback|hook|handler)s?(/[^/]*)?\.py$")
 library_files: dict[str, Collection[str]] = {}  # by the end of a path: its functions, or all
 rewritten: set[str] = set()
 _named_files: set[str] = set()
@@ -58,11 +59,19 @@ def _script_code(get_code: Callable[..., Any], *arguments: str) -> Any:
     return (code, *found[1:]) if isinstance(found, tuple) else code  # a pair before Python 3.12
 
 
+def _is_named(path: str) -> bool:
+    """A trainer's callbacks count too: they decide when it saves, and are on no step's stack."""
+    if path in _named_files:
+        return True
+    trainers = set(filter(None, map(installed_package, _named_files)))
+    return bool(trainers and _CALLBACKS.search(path)) and installed_package(path) in trainers
+
+
 def _rewritten_code(path: str, is_script: bool) -> CodeType | None:
     """None for a file that is left alone. One that does not compile is, so Python says why."""
     full_path = os.path.abspath(path)
     only = next((names for end, names in library_files.items() if path.endswith(end)), None)
-    is_users, is_named = only is None and is_user_file(path), full_path in _named_files
+    is_users, is_named = only is None and is_user_file(path), _is_named(full_path)
     if only is None and not is_users and not is_named:
         return None
     try:

@@ -229,7 +229,8 @@ class _Rewriter(ast.NodeTransformer):
         """None for a loop that calls nothing, and for a generator's: its consumer drives that."""
         inner = [child for line in node.body for child in ast.walk(line)]
         calls = [last_name(child.func) for child in inner if isinstance(child, ast.Call)]
-        if not calls or any(isinstance(child, ast.Yield | ast.YieldFrom) for child in inner):
+        yields = ast.Yield | ast.YieldFrom if self._is_users else ast.Yield  # Ignite delegates
+        if not calls or any(isinstance(child, yields) for child in inner):
             return None
         may_train = self._is_users and bool(
             _GENERATES.search(self._function) or {"backward", "step", "learn"} & set(calls)
