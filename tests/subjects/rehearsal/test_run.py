@@ -299,6 +299,47 @@ def test_a_save_by_the_clock_is_run_when_the_real_job_would():
     assert 90 * 60 / 20 < seconds_in < 90 * 60 * 20  # steps this short are timed roughly
 
 
+def test_each_way_to_name_a_step_is_reached():
+    write_job("""
+        import numpy as np
+        from omegaconf import OmegaConf
+        many, rates = set(range(5000, 900_000, 500)), {7777: 0.01}
+        config, seen = OmegaConf.create({"at": [4000]}), []
+        for step in range(10**6):
+            train_step()
+            if step in np.array([1000]) or step in [10**6 * 0.002] or step in config.at:
+                seen += [step]
+            if step in range(3000, 3100) or step in many:
+                seen += [step]
+            match step:
+                case 6543 | 6789:
+                    seen += [step]
+            if rates.get(step):
+                seen += [step]
+        assert {1000, 2000, 3000, 4000, 5000, 6543, 6789, 7777} <= set(seen), seen
+    """)
+    run, result = only_run()
+    assert (result["status"], result["data"]["steps"] < 100) == ("pass", True), run.text
+
+
+@pytest.mark.parametrize(
+    "line", ["history[step] = cost.item()", "cost = cost * [1.0, 0.5][step // 4_000_000]"]
+)
+def test_a_table_that_is_too_short_for_the_run_is_no_fault_of_skipping(line):
+    write_job(f"""
+        history = torch.zeros(5_000_000)
+        for step in range(10**7):
+            x, y = rows(16).tensors
+            cost = F.cross_entropy(model(x), y)
+            {line}
+            optimizer.zero_grad()
+            cost.backward()
+            optimizer.step()
+    """)
+    run, result = only_run()
+    assert (result["status"], result["subject"]) == ("fail", line_of(line)), run.text
+
+
 COPIES = """
 import subprocess
 for step in range(10**6):

@@ -7,9 +7,10 @@ import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..progress import progress
+from .followers import whole_number
 from .sites import Site
 
 Number = int | float
@@ -17,6 +18,9 @@ Number = int | float
 FIRINGS = 2  # of `step % n == 0`: the second save meets the first, as when it removes it
 _MAX_LIMITS = 16  # of one site, such as a helper that every callback calls with its own interval
 _MAX_MISSES = 5
+_FEW_MEMBERS, _MAX_MEMBERS = 64, 10_000
+# By name, as NumPy and OmegaConf may be absent. Reading any other kind may do anything.
+_COLLECTIONS = ("list", "tuple", "set", "frozenset", "dict", "dict_keys", "ListConfig")
 _MAX_LANDINGS = 4
 TESTS = {"Lt": operator.lt, "LtE": operator.le, "Gt": operator.gt, "GtE": operator.ge}
 _MIRRORED = {"Lt": "Gt", "LtE": "GtE", "Gt": "Lt", "GtE": "LtE"}
@@ -53,10 +57,24 @@ def compared(site: Site, left: Number, right: Number) -> None:
         _note(Test(site, _MIRRORED.get(site.name, site.name), left), right)
 
 
-def looked_up(site: Site, value: Number, members: list[int]) -> None:
+def looked_up(site: Site, value: Number, collection: Any) -> None:
     """Note `epoch in milestones`: only the next of them matters."""
-    for member in sorted(member for member in members if member >= value)[:2]:
+    for member in [member for member in _members(site, collection) if member >= value][:2]:
         _note(Test(site, "Eq", member), value)
+
+
+def _members(site: Site, collection: Any) -> list[int]:
+    """Its whole numbers, in order. Of many only the first count, as with `step % n == 0`."""
+    kind = type(collection).__name__
+    if kind == "range":
+        collection = collection[: _FEW_MEMBERS + 1]
+    elif kind not in _COLLECTIONS and not (kind == "ndarray" and collection.ndim == 1):
+        return []
+    # A site that is met many times in a step looks up data, such as a token in a vocabulary.
+    if len(collection) > (_MAX_MEMBERS if site.hits == 1 else _FEW_MEMBERS):
+        return []
+    numbers = sorted(n for n in map(whole_number, collection) if n is not None)
+    return numbers if len(collection) <= _FEW_MEMBERS else numbers[: FIRINGS + 1]
 
 
 def _note(test: Test, value: Number) -> None:

@@ -19,7 +19,6 @@ from .loops import Loop
 from .sites import SITES, Site
 
 MAX_HITS = 200  # of one site between two computations: beyond that it is preparing data
-_MAX_MEMBERS = 64
 
 running: list[Loop] = []  # outermost first
 iteration_ended: Signal[[Loop]] = Signal()
@@ -133,6 +132,12 @@ def _nonzero(key: str, value: Any) -> Any:
     return value
 
 
+def _member(key: str, value: Any, members: Any) -> Any:
+    _left(key, value)
+    _right(key, members)
+    return value
+
+
 def _note_comparison(site: Site, left: Any, right: Any) -> None:
     if site.is_timer:
         timers.compared(site, left, right)
@@ -140,8 +145,7 @@ def _note_comparison(site: Site, left: Any, right: Any) -> None:
     if left is None:
         return
     if site.name in ("In", "NotIn"):
-        if type(right) in (list, tuple, set, frozenset, dict) and len(right) <= _MAX_MEMBERS:
-            marks.looked_up(site, left, [member for member in right if type(member) is int])
+        marks.looked_up(site, left, right)
     elif (right := number(right)) is not None:
         marks.compared(site, left, right)
         if site.name in marks.TESTS and float in (type(left), type(right)):
@@ -223,6 +227,7 @@ _PROBES: dict[str, Callable[..., Any]] = {
     "left": _left,
     "right": _right,
     "nonzero": _nonzero,
+    "member": _member,
     "record": _record,
     "timer": _timer,
     "stopping": _stopping,

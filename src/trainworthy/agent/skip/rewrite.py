@@ -21,6 +21,7 @@ _TRAINS = re.compile(r"backward|step|update|train|learn|optimi[sz]e")
 _OPTIMIZER = re.compile(r"(^|_)opt(im\w*)?($|_)")
 _GENERATES = re.compile(r"generat|sampl|decod|rollout", re.IGNORECASE)
 _COUNTS = re.compile(r"step|iter|token", re.IGNORECASE)
+_PROGRESS = re.compile(r"epoch|step|iter", re.IGNORECASE)
 _EVALUATES = re.compile(r"(^|_)(eval|valid|test|accuracy)", re.IGNORECASE)
 _NUMERIC_TESTS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.Eq, ast.NotEq, ast.In, ast.NotIn)
 
@@ -163,6 +164,14 @@ class _Rewriter(ast.NodeTransformer):
             return _call("record", node, site, node, ast.Constant(self._records[node]))
         return _call("timer", node, site, node) if is_timer else node
 
+    def visit_Match(self, node: ast.Match) -> ast.AST:
+        self.generic_visit(node)
+        patterns = (part for case in node.cases for part in ast.walk(case.pattern))
+        values = [p.value for p in patterns if isinstance(p, ast.MatchValue)]
+        if numbers := list(filter(_is_integer, values)):
+            node.subject = self._member(node.subject, ast.Tuple(numbers, ast.Load()))
+        return node
+
     def visit_ExceptHandler(self, node: ast.ExceptHandler) -> ast.AST:
         self.generic_visit(node)
         catches_all = node.type is None or names_in(node.type) & {"Exception", "BaseException"}
@@ -184,6 +193,10 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         if name == "next" and node.args and not isinstance(node.args[0], ast.Starred):
             node.args[0] = _call("next", node, self._site(node), node.args[0])
+        elif name == "get" and node.args and _PROGRESS.search(last_name(node.args[0])):
+            table = getattr(node.func, "value", node)  # `rates.get(epoch)`
+            if _is_plain(table):
+                node.args[0] = self._member(node.args[0], copy.deepcopy(table))
         return node
 
     def visit_AugAssign(self, node: ast.AugAssign) -> Any:
@@ -242,6 +255,10 @@ class _Rewriter(ast.NodeTransformer):
         test = self.visit(test)
         self._ends, self._in_test = None, False
         return test
+
+    def _member(self, value: ast.expr, collection: ast.expr) -> ast.expr:
+        """Treat a look-up like `value in collection`."""
+        return _call("member", value, self._site(value, name="In"), value, collection)
 
     def _modulo(self, node: Any, remainder: int | None) -> ast.expr:
         site = self._site(node, name="Mod", remainder=remainder)

@@ -11,6 +11,7 @@ from trainworthy.agent.events import Frame
 
 _COLLECTS = ("append", "extend", "add", "update", "insert", "setdefault", "write", "add_batch")
 _JOINS = ("append", "cat", "concat", "concatenate", "hstack", "vstack")
+_OF_TRAINING = ("backward", "zero_grad", "train", "eval")  # methods
 _TRAINED = re.compile(r"model|net$|policy|loss$|optim|^opt$|sched|scaler|params|state$")
 
 
@@ -64,8 +65,8 @@ def _run_by(loop: Frame) -> Iterator[ast.AST]:
     return walk([*loops, *functions])
 
 
-def collected_in(loop: Frame) -> Iterator[str]:
-    """What a loop adds to in each round."""
+def collected_in(loop: Frame, by_index: bool = True) -> Iterator[str]:
+    """What a loop adds to in each round, `by_index` too as in `losses[step] = loss`."""
     nodes = list(_run_by(loop))
     if not nodes:  # a comprehension
         yield from assigned_in(_statements_at(loop))
@@ -73,7 +74,7 @@ def collected_in(loop: Frame) -> Iterator[str]:
         if isinstance(node, ast.AugAssign):
             yield name_of(node.target)
         elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
-            if not isinstance(node.slice, ast.Constant):
+            if by_index and not isinstance(node.slice, ast.Constant):
                 yield name_of(node)
         elif isinstance(node, ast.Call) and name_of(node.func) in _COLLECTS:
             yield name_of(getattr(node.func, "value", node))
@@ -89,7 +90,8 @@ def acted_on_in(loop: Frame) -> Iterator[str]:
     for node in nodes:
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
             owner = name_of(node.func.value)
-            if (node in for_effect or "pop" in node.func.attr) and not _TRAINED.search(owner):
+            is_trained = _TRAINED.search(owner) or node.func.attr in _OF_TRAINING
+            if (node in for_effect or "pop" in node.func.attr) and not is_trained:
                 yield owner
 
 
@@ -137,6 +139,12 @@ def _statements_at(frame: Frame) -> list[ast.AST]:
             elif isinstance(node, ast.If) and any(map(_is_giving_up, node.body)):
                 found.append(node.test)
     return found
+
+
+def sets_an_item(frames: list[Frame]) -> bool:
+    """Whether the innermost statement of the user's is like `losses[step] = loss`."""
+    lines = [node for frame in frames if frame.is_users for node in _statements_at(frame)][-1:]
+    return any(isinstance(n, ast.Assign) and isinstance(n.targets[0], ast.Subscript) for n in lines)
 
 
 def _is_giving_up(line: ast.stmt) -> bool:

@@ -11,6 +11,7 @@ import ast
 import os
 import re
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from trainworthy.agent.events import Crash, Frame
 from trainworthy.agent.rehearse.events import EmptyGlob
@@ -63,7 +64,8 @@ def _left_behind(crash: Crash, run: Run, loops: list[Frame], followed: set[str])
 
     is_check = crash.type in ("AssertionError", "SystemExit")
     is_check &= not any(map(_ABOUT_FORM.search, (*dataflow.used_at(crash.frames), crash.message)))
-    name = used(dataflow.collected_in)
+    is_overrun = crash.type == "IndexError" and dataflow.sets_an_item(crash.frames)
+    name = used(partial(dataflow.collected_in, by_index=not is_overrun))  # that grows no array
     if not name and (is_check or _is_short_of_items(crash)):
         name = used(dataflow.acted_on_in, depth=2)
     if name:
