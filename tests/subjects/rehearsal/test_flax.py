@@ -58,3 +58,24 @@ def test_a_late_crash_and_a_nan_are_found():
     assert findings(run) == ["finite fail", "run fail"], run.text
     crash = run.result("rehearsal.run")
     assert (crash["subject"], crash["data"]["step"]) == (line_of(".save("), 5000)
+
+
+def test_the_step_of_a_train_state_moves_on_with_a_skip():
+    source = """
+        import jax, jax.numpy as jnp, optax
+        from flax.training.train_state import TrainState
+        state = TrainState.create(apply_fn=jnp.dot, params={"w": jnp.ones(8)}, tx=optax.adam(0.01))
+        @jax.jit
+        def train_step(state):
+            grads = jax.grad(lambda params: (params["w"] ** 2).mean())(state.params)
+            return state.apply_gradients(grads=grads)
+        while state.step < 10**6:
+            state = train_step(state)
+            if int(state.step) % 20_000 == 0:
+                state.save()
+    """
+    write_job(source, header="")
+    run = rehearse()
+    assert findings(run) == ["run fail"], run.text
+    crash = run.result("rehearsal.run")
+    assert (crash["subject"], crash["data"]["step"]) == (line_of(".save("), 20_000)

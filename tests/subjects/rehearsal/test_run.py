@@ -322,6 +322,28 @@ def test_each_way_to_name_a_step_is_reached():
     assert (result["status"], result["data"]["steps"] < 100) == ("pass", True), run.text
 
 
+def test_each_way_to_write_an_interval_is_reached_or_named():
+    write_job("""
+        from collections import namedtuple
+        state, ticks, seen = namedtuple("State", "step")(0), itertools.count(1), []
+        for epoch in range(10**6):
+            train_step()
+            state = state._replace(step=state.step + 1)
+            phase = state.step % 1111
+            if phase == 0:
+                seen += [state.step]
+            if epoch // 3000 > (epoch - 1) // 3000 or any(epoch == n for n in (4567, 7654)):
+                seen += [epoch]
+            if next(ticks) % 5000 == 0:  # no skip moves this
+                seen += [-1]
+        assert {1111, 3000, 4567, 7654} <= set(seen), seen
+    """)
+    run, result = only_run()
+    assert result["status"] == "pass", run.text
+    missed = f"not reached: what is due at intervals ({line_of('no skip moves')})"
+    assert result["data"]["notes"] == [missed]
+
+
 @pytest.mark.parametrize(
     "line", ["history[step] = cost.item()", "cost = cost * [1.0, 0.5][step // 4_000_000]"]
 )

@@ -9,7 +9,7 @@ from .. import channel, crashes, hooks, torch_hooks
 from ..frames import installed_package, stack_of
 from ..progress import progress, step_ended
 from ..rehearse.options import Options
-from . import budget, early_stops, length, loaders, loading, probes, schedulers
+from . import budget, early_stops, length, loaders, loading, marks, probes, schedulers
 from .events import Length, LoopNotSeen, LoopPlace, Loops, MetricTest
 from .followers import registry
 from .loops import Loop
@@ -58,7 +58,10 @@ def report_loops() -> None:
     ]
     tests = [MetricTest(s.at, s.was_true) for s in SITES.values() if s.was_true is not None]
     stops = sorted(SITES[key].at for key in early_stops.unreached)
-    channel.emit(Loops(places=places, metric_tests=tests, early_stops=stops))
+    missed = [site.at for site in marks.missed_intervals()]
+    channel.emit(
+        Loops(places=places, metric_tests=tests, early_stops=stops, missed_intervals=missed)
+    )
 
 
 def _report_caught(site: Site, error: BaseException) -> None:

@@ -74,3 +74,4 @@ class Loops(Event):
     places: list[LoopPlace]
     metric_tests: list[MetricTest]
     early_stops: list[Frame]  # that have not been taken
+    missed_intervals: list[Frame]

@@ -18,6 +18,7 @@ from .sites import Site
 MAX_PADDED_NUMBERS, MAX_PADDED_OBJECTS = 2_000_000, 100_000
 _MAX_OWNERS = 16  # of the counters and lists of one site
 _SHORT_LIST = 10  # such a list names phases or settings, and each deserves its turn
+_STEP_FIELDS = ("step", "global_step", "steps", "iteration")
 _RANGE_ITERATORS = (type(iter(range(0))), type(iter(range(2**70))))
 
 
@@ -65,6 +66,39 @@ class Variable(Follower):
         except (AttributeError, OverflowError):  # a frozen dataclass; a narrow integer type
             return False
         return True
+
+
+class StateStep(Variable):
+    """The `step` of a state that is fed back, such as Flax's `TrainState`."""
+
+    def position(self) -> int | None:
+        state = self.value()
+        return whole_number(_fields_of(state).get(step_field(state)))
+
+    def move(self, amount: int, rate: int) -> bool:
+        state = self.value()
+        fields, name = _fields_of(state), step_field(state)
+        if not name:
+            return False
+        fields[name] = fields[name] + amount
+        if isinstance(state, tuple):
+            self._set(self.owner, self._key, type(state)._make(fields.values()))  # type: ignore[attr-defined]
+        return True
+
+
+def step_field(state: Any) -> str:
+    """The name under which a state counts its steps. Empty for anything else."""
+    fields = _fields_of(state)
+    return next((name for name in _STEP_FIELDS if whole_number(fields.get(name)) is not None), "")
+
+
+def _fields_of(state: Any) -> dict[str, Any]:
+    """Of a dict or a dataclass, even a frozen one, the live fields; of a named tuple, a copy."""
+    if isinstance(state, tuple) and hasattr(state, "_asdict"):
+        return dict(state._asdict())
+    if hasattr(type(state), "__dataclass_fields__"):
+        return getattr(state, "__dict__", {})
+    return state if type(state) is dict else {}
 
 
 def number(value: Any) -> int | float | None:
@@ -231,13 +265,13 @@ class Registry:
         self._keys_of_site: dict[Site, deque[tuple[int, Any]]] = {}
         self._pulled: dict[Site, Any] = {}
 
-    def touch(self, site: Site, owner: Any, key: Any, is_item: bool) -> None:
+    def touch(self, site: Site, owner: Any, key: Any, is_item: bool, kind: type[Variable]) -> None:
         if (id(owner), key) not in self._variables:
             keys = self._keys_of_site.setdefault(site, deque())
             if len(keys) == _MAX_OWNERS:
                 self._variables.pop(keys.popleft(), None)
             keys.append((id(owner), key))
-            self._variables[id(owner), key] = Variable(site.name, owner, key, is_item)
+            self._variables[id(owner), key] = kind(site.name, owner, key, is_item)
 
     def pull(self, site: Site, iterator: Any) -> None:
         if type(iterator).__module__ in ("builtins", "itertools"):

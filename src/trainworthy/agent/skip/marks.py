@@ -42,6 +42,7 @@ class Sighting:
     fired_at: set[Number] = field(default_factory=set)
     saves: bool = False  # the job saved in a round in which it fired
     saves_before: int = 0
+    is_left_behind: bool = False  # it counts on, but a skip did not move it
     counts_saves: bool = False  # it has risen by 1 since the sighting before, with a save between
 
 
@@ -106,6 +107,17 @@ def awaits_more_saves() -> bool:
     )
 
 
+def missed_intervals() -> list[Site]:
+    """The user's tests like `count % n == 0` that never held, since no skip moved their count."""
+    return [
+        site
+        for site, known in sightings.items()
+        for test, sighting in known.items()
+        if test.operator == "Mod" and not site.is_library and test.limit <= progress.step
+        if sighting.is_left_behind and not sighting.fired_at
+    ]
+
+
 def _fires(test: Test, value: Number) -> bool:
     return value > 0 and test.limit > 0 and value % test.limit == _remainder(test)
 
@@ -147,6 +159,7 @@ class Series:
         assert self._slope is not None
         self._misses += 1
         is_count = isinstance(value, int) and slope * self._slope > 0
+        self.sighting.is_left_behind |= is_count and slope / self._slope < 0.5
         if is_count and self.test.site.ends and 0.5 < slope / self._slope < 2:
             self._slope, self._misses = slope, 0  # a count of tokens, which varies by step
         elif not (is_count and abs(self.test.limit - value) < _MAX_MISSES):

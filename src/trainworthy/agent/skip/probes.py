@@ -14,7 +14,7 @@ from .. import hooks, torch_hooks
 from ..hooks import Signal, entry_point
 from ..progress import progress
 from . import early_stops, marks, records, timers
-from .followers import is_list, number, registry, whole_number
+from .followers import StateStep, Variable, is_list, number, registry, step_field, whole_number
 from .loops import Loop
 from .sites import SITES, Site
 
@@ -203,7 +203,9 @@ def _note_variable(site: Site, owner: Any, key: Any, is_item: bool) -> None:
     if "jax" in sys.modules and not isinstance(value, int | float):
         fed_back.relay(site, value)
     if is_list(value) or whole_number(value) is not None:
-        registry.touch(site, owner, key, is_item)
+        registry.touch(site, owner, key, is_item, Variable)
+    elif step_field(value):
+        registry.touch(site, owner, key, is_item, StateStep)
 
 
 def _next(key: str, iterator: Any) -> Any:

@@ -96,6 +96,8 @@ class _Rewriter(ast.NodeTransformer):
             for loop in (loop for loop in node.generators if not loop.is_async):
                 site = self._site(node, end_line=node.end_lineno or node.lineno, may_train=True)
                 loop.iter = _call("for", loop.iter, site, loop.iter)
+        elif isinstance(node.elt, ast.Compare) and "epoch" in names_in(node.elt):
+            node.elt = self.visit(node.elt)  # `any(epoch == n for n in milestones)`
         return node
 
     visit_GeneratorExp = visit_ListComp
@@ -150,6 +152,9 @@ class _Rewriter(ast.NodeTransformer):
             other = node.comparators[0]
             remainder = getattr(other, "value", 0) if _is_integer(other) else None
             node.left = self._modulo(node.left, remainder)
+            return node
+        if all(_is_operation(operand, ast.FloorDiv) for operand in operands):
+            node.left = self._modulo(node.left, 0)  # `step // n > (step - 1) // n`
             return node
         operands = [self.visit(operand) for operand in operands]
         if self._ends and self._is_users:
@@ -214,6 +219,8 @@ class _Rewriter(ast.NodeTransformer):
         more = self._watch_step(node)
         if self._is_users:
             self._records.update(records.tests_in_assignment(node))
+        if _is_modulo(node.value) and last_name(target) in self._compared:
+            node.value = self._modulo(node.value, 0)  # `phase = step % n`, and then `phase == 0`
         is_count = isinstance(node.value, ast.BinOp) and _is_integer(node.value.right)
         if self._loops or is_count or _TRAINS.search(self._function):
             fed_back = (part for part in targets if last_name(part) in used)
@@ -342,4 +349,8 @@ def _is_text(node: ast.expr) -> bool:
 
 
 def _is_modulo(node: ast.expr) -> bool:
-    return isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod) and not _is_text(node.left)
+    return _is_operation(node, ast.Mod)
+
+
+def _is_operation(node: ast.expr, kind: type[ast.operator]) -> bool:
+    return isinstance(node, ast.BinOp) and isinstance(node.op, kind) and not _is_text(node.left)

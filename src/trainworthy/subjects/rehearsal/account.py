@@ -62,6 +62,8 @@ def not_reached(job: Job, rehearsal: Rehearsal, reached: list[str]) -> list[str]
             at for at in loops.early_stops for loop in loops.places if messages.is_inside(at, loop)
         ]
         missed += [f"early stopping ({place(at)})" for at in stops[:1]]
+        if branches := sorted(set(loops.missed_intervals)):
+            missed.append(f"what is due at intervals ({listing(map(place, branches), most=3)})")
     if "end" not in reached:
         line = run.crash and messages.crash_line(run.crash, run)
         lines = messages.after_the_loop(run)
