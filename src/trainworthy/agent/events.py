@@ -53,7 +53,8 @@ class Crash(Event):
     is_ours: bool  # it began in the agent
     step: int
     activity: str
-    handler: Frame | None = None  # if the process went on: the line of what it `ended_in`
+    # If the process went on: the line of its `except`, or that started the thread or the command.
+    handler: Frame | None = None
     ended_in: Literal["except", "thread", "command"] = "except"
 
 

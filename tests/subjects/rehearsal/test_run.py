@@ -322,6 +322,17 @@ def test_each_way_to_name_a_step_is_reached():
     assert (result["status"], result["data"]["steps"] < 100) == ("pass", True), run.text
 
 
+def test_a_loop_that_ends_on_a_quotient_skips_to_its_end():
+    write_job("""
+        batches = 0
+        while batches // 4 < 4_000_000 // 4:
+            train_step()
+            batches += 4
+    """)
+    run, result = only_run()
+    assert (result["status"], result["data"]["total_steps"]) == ("pass", 10**6), run.text
+
+
 def test_each_way_to_write_an_interval_is_reached_or_named():
     write_job("""
         from collections import namedtuple

@@ -37,7 +37,7 @@ class _History:
 _histories: weakref.WeakKeyDictionary[Any, _History] = weakref.WeakKeyDictionary()
 _switching: Signal[[Any]] = Signal()
 _awaiting_backward: list[tuple[Any, WrongMode]] = []
-_awaiting_step: dict[int, WrongMode] = {}  # by the `id` of the model
+_awaiting_step: dict[int, WrongMode] = {}  # by the `id` of the unwrapped model
 _in_every_step: set[Frame | None] = set()
 _reported: set[str] = set()
 _depth = 0
@@ -88,7 +88,7 @@ def _note_forward(model: Any, arguments: Any, keywords: Any) -> None:
     if has_graph and model.training:
         history.has_trained_in_train_mode |= phases.is_in_step() or not progress.steps
         # An adversarial attack's backward passes are in eval mode, and the step's own follows them.
-        _awaiting_step.pop(id(model), None)
+        _awaiting_step.pop(id(tensors.unwrapped(model)), None)
     is_suspect = has_graph != model.training or (model.training and progress.activity != "train")
     is_suspect |= model.training and not phases.is_in_step()
     if not has_graph or not phases.is_in_step():
@@ -126,7 +126,7 @@ def _confirm_training(loss: Any) -> None:
         # A GAN may hold one model in eval mode while it trains the other.
         is_any_training = any(other.training for other in tensors.models.values())
         if not model.training and (len(optimizers.made_at) == 1 or not is_any_training):
-            _awaiting_step.setdefault(id(model), finding)
+            _awaiting_step.setdefault(id(tensors.unwrapped(model)), finding)
     _awaiting_backward.clear()
 
 

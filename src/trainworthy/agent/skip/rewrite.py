@@ -154,8 +154,7 @@ class _Rewriter(ast.NodeTransformer):
             node.left = self._modulo(node.left, remainder)
             return node
         if all(_is_operation(operand, ast.FloorDiv) for operand in operands):
-            node.left = self._modulo(node.left, 0)  # `step // n > (step - 1) // n`
-            return node
+            operands[0] = self._modulo(node.left, 0)  # `step // n > (step - 1) // n`
         operands = [self.visit(operand) for operand in operands]
         if self._ends and self._is_users:
             operands = list(map(self._watch_operand, operands))
