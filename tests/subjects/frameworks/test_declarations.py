@@ -114,7 +114,10 @@ def test_a_library_path_that_breaks_the_import_is_the_fix(bare, tmp_path):
     assert "--force-reinstall torch" in run.result("torch.import")["fix"], run.text
 
 
-@pytest.mark.parametrize("flag", ["--xla_removed_long_ago=true", "--xla_dump_hlo_as_text"])
+@pytest.mark.parametrize(
+    "flag",
+    [pytest.param("--xla_removed_long_ago=true", marks=pytest.mark.slow), "--xla_dump_hlo_as_text"],
+)
 def test_a_flag_that_xla_refuses_is_one_failure_that_names_it(flag):
     sound = "--xla_force_host_platform_device_count=2"
     run = run_check("--select", "jax.device", env={"XLA_FLAGS": f"{sound} {flag}"})

@@ -82,7 +82,14 @@ def test_ranks_with_no_distributed_sampler_that_each_augment_in_their_own_way(sa
     ("labels", "loss", "found", "words"),
     [
         pytest.param("y * 0 - 100", "F.cross_entropy(z, y)", "fail", "masked", id="all-ignored"),
-        pytest.param("y * 0", "F.cross_entropy(z, y)", "warn", "All 640", id="one-class"),
+        pytest.param(
+            "y * 0",
+            "F.cross_entropy(z, y)",
+            "warn",
+            "All 640",
+            id="one-class",
+            marks=pytest.mark.slow,
+        ),
         pytest.param(
             "y.sort().values",
             "F.cross_entropy(z, y)",

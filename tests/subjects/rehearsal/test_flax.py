@@ -1,5 +1,7 @@
 """Flax's NNX feeds nothing back: its optimizer changes in place."""
 
+import pytest
+
 from support.rehearsals import findings, line_of, rehearse, write_job
 
 HEADER = """\
@@ -37,6 +39,7 @@ for step in range(10**6):
 """
 
 
+@pytest.mark.slow
 def test_each_way_to_write_a_step_skips_to_the_end():
     write_job(LOOPS, header=HEADER)
     run = rehearse()

@@ -44,6 +44,7 @@ def test_an_installed_trainer_skips_to_the_save_of_its_callback():
     assert crash_of(run) == (line_of("state_dicts"), 5000)
 
 
+@pytest.mark.slow
 def test_the_break_of_an_inner_while_ends_an_epoch_and_not_the_job():
     write_job("""
         for epoch in range(900):
@@ -60,7 +61,7 @@ def test_the_break_of_an_inner_while_ends_an_epoch_and_not_the_job():
     assert run.result("rehearsal.run")["data"]["total_steps"] == 90_000
 
 
-@pytest.mark.parametrize("key", ["accuracy", "acc"])
+@pytest.mark.parametrize("key", [pytest.param("accuracy", marks=pytest.mark.slow), "acc"])
 def test_ignite(key):
     write_job(f"""
         from ignite.engine import Events, create_supervised_evaluator, create_supervised_trainer

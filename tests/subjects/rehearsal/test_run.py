@@ -96,7 +96,7 @@ def test_hydra_does_not_hide_the_crash_and_no_secret_is_shown():
     ("end", "steps", "status"),
     [
         pytest.param("print(losses[5000])", 10**6, "warn", id="too-long-to-run-whole"),
-        pytest.param("print(losses[50])", 100, "pass", id="short-enough"),
+        pytest.param("print(losses[50])", 100, "pass", id="short-enough", marks=pytest.mark.slow),
         pytest.param("print(losses[100])", 100, "fail", id="a-real-crash", marks=pytest.mark.slow),
         pytest.param("torch.load('step-7000.pt')", 9000, "pass", id="a-skipped-save"),
         pytest.param(
@@ -299,6 +299,7 @@ def test_a_save_by_the_clock_is_run_when_the_real_job_would():
     assert 90 * 60 / 20 < seconds_in < 90 * 60 * 20  # steps this short are timed roughly
 
 
+@pytest.mark.slow
 def test_each_way_to_name_a_step_is_reached():
     write_job("""
         import numpy as np
@@ -322,6 +323,7 @@ def test_each_way_to_name_a_step_is_reached():
     assert (result["status"], result["data"]["steps"] < 100) == ("pass", True), run.text
 
 
+@pytest.mark.slow
 def test_a_loop_that_ends_on_a_quotient_skips_to_its_end():
     write_job("""
         batches = 0
@@ -356,7 +358,11 @@ def test_each_way_to_write_an_interval_is_reached_or_named():
 
 
 @pytest.mark.parametrize(
-    "line", ["history[step] = cost.item()", "cost = cost * [1.0, 0.5][step // 4_000_000]"]
+    "line",
+    [
+        "history[step] = cost.item()",
+        pytest.param("cost = cost * [1.0, 0.5][step // 4_000_000]", marks=pytest.mark.slow),
+    ],
 )
 def test_a_table_that_is_too_short_for_the_run_is_no_fault_of_skipping(line):
     write_job(f"""
@@ -387,11 +393,19 @@ for step in range(10**6):
     ("command", "reason"),
     [
         ('os.system("cp train.py absent/copy.py")', "since absent does not exist"),
-        ('subprocess.run(["cp", "-f", "last.pt", "best.pt"])', "since last.pt does not exist"),
+        pytest.param(
+            'subprocess.run(["cp", "-f", "last.pt", "best.pt"])',
+            "since last.pt does not exist",
+            marks=pytest.mark.slow,
+        ),
         ('os.system("mv 4999.pt previous.pt")', None),
-        ('subprocess.call(f"mv {step - 10000}.pt old.pt", shell=True)', None),
-        ('os.system("absent-nvidia-smi")', None),
-        ('__import__("pickle").dumps(os.system)', None),
+        pytest.param(
+            'subprocess.call(f"mv {step - 10000}.pt old.pt", shell=True)',
+            None,
+            marks=pytest.mark.slow,
+        ),
+        pytest.param('os.system("absent-nvidia-smi")', None, marks=pytest.mark.slow),
+        pytest.param('__import__("pickle").dumps(os.system)', None, marks=pytest.mark.slow),
     ],
     ids=["no-folder", "no-source", "fails-once", "of-a-skipped-step", "no-copy", "pickled"],
 )
@@ -404,7 +418,9 @@ def test_a_copy_by_a_command_whose_failure_goes_unheard(command, reason):
         assert (result["subject"], reason in run.text) == (line_of("# here"), True)
 
 
-@pytest.mark.parametrize(("patience", "is_reached"), [(10**9, False), (0, True)])
+@pytest.mark.parametrize(
+    ("patience", "is_reached"), [(10**9, False), pytest.param(0, True, marks=pytest.mark.slow)]
+)
 def test_early_stopping_is_named_unless_it_was_reached(patience, is_reached):
     write_job(f"""
         class Stopper:
@@ -438,7 +454,13 @@ for step in range(10**6):
     ("start", "folder", "status"),
     [
         pytest.param("pool.submit(*work)", "absent", "warn", id="future"),
-        pytest.param("Thread(None, work[0], args=work[1:]).start()", "absent", "warn", id="thread"),
+        pytest.param(
+            "Thread(None, work[0], args=work[1:]).start()",
+            "absent",
+            "warn",
+            id="thread",
+            marks=pytest.mark.slow,
+        ),
         pytest.param("pool.submit(*work)", ".", "pass", id="healthy"),
     ],
 )
@@ -451,6 +473,7 @@ def test_a_save_that_fails_in_the_background(start, folder, status):
         assert result["subject"] == line_of("# here")
 
 
+@pytest.mark.slow
 def test_a_hang_names_the_thread_that_died():
     write_job("""
         import queue, threading
@@ -668,7 +691,11 @@ def test_a_static_finding_that_the_rehearsal_disproves_is_dropped():
     assert (run.exit_code, run.result("imports.modules")["status"]) == (0, "pass")
 
 
-@pytest.mark.parametrize("last_line", ["", "import acme_absent"], ids=["whole", "crashed"])
+@pytest.mark.parametrize(
+    "last_line",
+    ["", pytest.param("import acme_absent", marks=pytest.mark.slow)],
+    ids=["whole", "crashed"],
+)
 def test_no_other_check_runs_the_top_level_of_a_local_module(last_line):
     Path("train.log").write_text("of the last run")
     Path("logs.py").write_text(f"open('train.log', 'w').close()\n{last_line}")

@@ -151,7 +151,11 @@ def test_batch_as_time_sigmoid_lasting_dropout_scaled_step_and_unlike_images():
 
 @pytest.mark.parametrize(
     ("end", "found"),
-    [("", {}), ("model.save()", {"run": "fail"}), ("os.abort()", {"run": "fail"})],
+    [
+        pytest.param("", {}, marks=pytest.mark.slow),
+        pytest.param("model.save()", {"run": "fail"}, marks=pytest.mark.slow),
+        ("os.abort()", {"run": "fail"}),
+    ],
     ids=["alone", "before-an-exception", "before-a-signal"],
 )
 def test_a_gradient_that_is_nan_names_its_parameter(end, found):
@@ -243,6 +247,7 @@ RESUMES = """
             " schedule.load_state_dict(saved['schedule'])",
             {},
             id="whole",
+            marks=pytest.mark.slow,
         ),
     ],
 )
@@ -280,6 +285,7 @@ def test_ranks_that_drift_apart_write_one_file_and_mix_tensors():
     assert "ranks 0 and 1" in run.result("rehearsal.replicas")["summary"]
 
 
+@pytest.mark.slow
 def test_ranks_that_drift_apart_are_reported_beside_a_later_crash():
     write_job(RANKS.format(called="model", saves="rank == 0", dtype="torch.flaot32"))
     run = rehearse(command=torchrun())

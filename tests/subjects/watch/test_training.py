@@ -351,6 +351,7 @@ for number, (start, loop) in enumerate(LOOPS):
 """
 
 
+@pytest.mark.slow
 def test_steps_under_pmap_flax_and_equinox():
     loops = [
         ("jax.pmap(descend)", "w, loss = step(w)"),
