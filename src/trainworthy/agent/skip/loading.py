@@ -63,8 +63,8 @@ def _is_named(path: str) -> bool:
     """A trainer's callbacks count too: they decide when it saves, and are on no step's stack."""
     if path in _named_files:
         return True
-    trainers = set(filter(None, map(installed_package, _named_files)))
-    return bool(trainers and _CALLBACKS.search(path)) and installed_package(path) in trainers
+    package = installed_package(path) if _named_files and _CALLBACKS.search(path) else None
+    return package is not None and package in map(installed_package, _named_files)
 
 
 def _rewritten_code(path: str, is_script: bool) -> CodeType | None:

@@ -126,15 +126,10 @@ def _right(key: str, value: Any) -> Any:
     return value
 
 
-def _nonzero(key: str, value: Any) -> Any:
+def _against(key: str, value: Any, other: Any) -> Any:
+    """Both sides of a comparison that the code only implies."""
     _left(key, value)
-    _right(key, 0)
-    return value
-
-
-def _member(key: str, value: Any, members: Any) -> Any:
-    _left(key, value)
-    _right(key, members)
+    _right(key, other)
     return value
 
 
@@ -228,8 +223,7 @@ _PROBES: dict[str, Callable[..., Any]] = {
     "while": _while,
     "left": _left,
     "right": _right,
-    "nonzero": _nonzero,
-    "member": _member,
+    "against": _against,
     "record": _record,
     "timer": _timer,
     "stopping": _stopping,

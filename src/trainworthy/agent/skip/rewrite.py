@@ -114,7 +114,8 @@ class _Rewriter(ast.NodeTransformer):
         site = self._loop_site(node)
         if site and isinstance(node.test, ast.Name | ast.Attribute):  # `while steps_left:`
             test = self._site(node, name="NotEq", ends="loop")
-            node.test = _call("nonzero", node.test, test, self._watch_operand(node.test))
+            operand = self._watch_operand(node.test)
+            node.test = _call("against", node.test, test, operand, ast.Constant(0))
         else:
             node.test = self._test(node.test, "loop")
         self._visit_bodies(node)
@@ -264,7 +265,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def _member(self, value: ast.expr, collection: ast.expr) -> ast.expr:
         """Treat a look-up like `value in collection`."""
-        return _call("member", value, self._site(value, name="In"), value, collection)
+        return _call("against", value, self._site(value, name="In"), value, collection)
 
     def _modulo(self, node: Any, remainder: int | None) -> ast.expr:
         site = self._site(node, name="Mod", remainder=remainder)

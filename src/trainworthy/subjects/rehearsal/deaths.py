@@ -94,7 +94,7 @@ def _exit(run: Run) -> Death:
     code, number = run.exit_code or 0, _signal_of(run)
     would, did = _how_it_ended(code, number)
     last_words, dump = _around_fatal_error(run.output)
-    known = _known_cause(run, number)
+    known = _known_cause(last_words, dump, number)
     frame = ranks.users_frame(dumped_stack("\n".join(dump)) or _last_traceback(run.output))
     step = run.figures.step if run.figures else 0
     when = "while it runs" + messages.how_far(step, run) if step else "before its first step"
@@ -121,14 +121,15 @@ def _how_it_ended(code: int, signal_number: int | None) -> tuple[str, str]:
     return f"exit with code {code}", f"exited with code {code}"
 
 
-def _known_cause(run: Run, signal_number: int | None) -> KnownError | None:
+def _known_cause(
+    last_words: list[str], dump: list[str], signal_number: int | None
+) -> KnownError | None:
     """Match what a library printed before it aborted, or else the signal, or else the output."""
-    last_words, dump = _around_fatal_error(run.output)
     if dump and (known := match_error("\n".join(last_words[-4:]))):
         return known
     if signal_number:
         return match_error(f"exitcode : -{signal_number}")
-    return match_error("\n".join(run.output[-60:]))
+    return match_error("\n".join([*last_words, *dump][-60:]))
 
 
 def _around_fatal_error(output: list[str]) -> tuple[list[str], list[str]]:
